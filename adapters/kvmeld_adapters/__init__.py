@@ -1,0 +1,1 @@
+"""Fusers and bridges: their functions, their files and their training."""

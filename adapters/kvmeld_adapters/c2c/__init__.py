@@ -1,0 +1,1 @@
+"""Cache-to-Cache: the fuser, and how two models' tokens and layers are paired."""

@@ -1,0 +1,63 @@
+"""What `adapter_config.json` holds."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+FORMAT_VERSION = 1
+
+Alignment = Literal["none", "first", "longest"]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ModelSpec(Strict):
+    """A model that an adapter was made for. The authors' files do not record every field."""
+
+    name: str | None = None
+    revision: str | None = None
+    layers: PositiveInt | None = None
+    kv_heads: PositiveInt | None = None
+    kv_width: PositiveInt  # KV heads times head size
+
+    @property
+    def reference(self) -> str | None:
+        return f"{self.name}@{self.revision}" if self.name and self.revision else self.name
+
+
+class _AdapterConfig(Strict):
+    format_version: Literal[1] = 1
+    sharer: ModelSpec
+    receiver: ModelSpec
+    layer_map: dict[NonNegativeInt, NonNegativeInt] = Field(min_length=1)  # receiver -> sharer
+
+    @model_validator(mode="after")
+    def _receiver_has_heads(self) -> Self:
+        if not self.receiver.kv_heads or self.receiver.kv_width % self.receiver.kv_heads:
+            raise ValueError("the receiver's kv_heads must be given, and divide its kv_width")
+        return self
+
+    @property
+    def receiver_heads(self) -> int:
+        assert self.receiver.kv_heads
+        return self.receiver.kv_heads
+
+
+class BridgeConfig(_AdapterConfig):
+    method: Literal["draft_kv"] = "draft_kv"
+    max_draft_tokens: PositiveInt = 512
+    temperature: float | None = Field(None, ge=0, le=2)  # the answer's default
+
+
+class FuserConfig(_AdapterConfig):
+    method: Literal["c2c"] = "c2c"
+    alignment: Alignment = "none"
+    hidden_dim: PositiveInt = 1024
+    intermediate_dim: PositiveInt = 1024
+    depth: int = Field(3, ge=2, le=64)  # the authors' `num_layers`
+    temperature: float | None = Field(None, ge=0, le=2)
+
+
+AdapterConfig = Annotated[BridgeConfig | FuserConfig, Field(discriminator="method")]

@@ -1,0 +1,1 @@
+"""Draft-KV: the bridge."""

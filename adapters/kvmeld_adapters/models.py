@@ -1,0 +1,125 @@
+"""Loading language models by reference: a folder, or `owner/name[@revision]` on the Hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from kvmeld_adapters.chat import ChatTokenizer
+from kvmeld_adapters.config import ModelSpec
+from kvmeld_adapters.errors import InputError
+from kvmeld_kernels.hook import Decoder, KVShape, kv_shape
+from kvmeld_kernels.probe import UnsupportedModelError, hook_model
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageModel:
+    """Everything about a model but its weights."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    config: Any
+    generation: Any
+    tokenizer: ChatTokenizer
+
+    @property
+    def shape(self) -> KVShape:
+        return kv_shape(self.config)
+
+    @property
+    def spec(self) -> ModelSpec:
+        layers, heads, _ = shape = self.shape
+        return ModelSpec(
+            name=self.name, revision=self.revision, layers=layers, kv_heads=heads, kv_width=shape.width
+        )
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end an answer."""
+        listed = self.generation.eos_token_id
+        ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.hf.eos_token_id]
+        return frozenset(i for i in ids if i is not None)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """transformers' own model, untouched."""
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the weights of {self.name}: {error}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"the weights of {self.name} lack {', '.join(missing[:3])}")
+        model.name_or_path = self.name
+        return model.to(device).eval().requires_grad_(False)
+
+    def load_hooked(self, device: torch.device, dtype: torch.dtype) -> Decoder:
+        try:
+            return hook_model(self.load(device, dtype))
+        except UnsupportedModelError as error:
+            raise InputError(str(error)) from error
+
+
+def download_model(reference: str) -> tuple[str, str | None, Path]:
+    """Return the model's name, its commit if it is from the Hub, and its local folder."""
+    if (folder := Path(reference).expanduser()).is_dir():
+        return reference, None, folder.resolve()
+    name, _, revision = reference.partition("@")
+    try:
+        snapshot = snapshot_download(
+            name, revision=revision or None, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"the model {reference} is neither a folder nor available from the Hugging Face Hub "
+            f"(choose another with --sharer or --receiver): {error}"
+        ) from error
+    return name, Path(snapshot).name, Path(snapshot)
+
+
+def open_model(reference: str) -> LanguageModel:
+    name, revision, folder = download_model(reference)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{reference} is not a transformers language model: {error}") from error
+    tokenizer.name_or_path = name
+    generation = (
+        GenerationConfig.from_pretrained(folder)
+        if (folder / "generation_config.json").exists()
+        else GenerationConfig.from_model_config(config)
+    )
+    text_config = config.get_text_config()
+    return LanguageModel(name, revision, folder, text_config, generation, ChatTokenizer(tokenizer))
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {name}")
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"there is no device {name}: PyTorch sees {count} GPUs")
+    return torch.device("cuda", int(index or 0))
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 where the hardware multiplies it natively, else float32."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if native else torch.float32

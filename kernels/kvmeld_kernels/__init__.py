@@ -1,0 +1,1 @@
+"""The attention hook for transformers, and the kernels that run inside it."""

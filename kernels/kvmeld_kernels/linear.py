@@ -1,0 +1,108 @@
+"""Linear layers for serving: siblings merged into one product, and CPU weights prepacked."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+
+# Inductor accepts oneDNN's own operator only with a constant weight. Ours takes the weight as an
+# input, so that one compiled layer serves every layer of a model.
+_library = torch.library.Library("kvmeld", "FRAGMENT")
+_library.define("packed_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl(
+    "packed_linear",
+    lambda x, weight, bias: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake(
+    "kvmeld::packed_linear", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0])
+)
+packed_linear = torch.ops.kvmeld.packed_linear.default
+
+
+def teach_inductor() -> None:
+    """Make compiled code call oneDNN directly, instead of coming back to Python."""
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    @lowering.register_lowering(packed_linear, type_promotion_kind=None)
+    def lower(x: Any, weight: Any, bias: Any) -> Any:
+        return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(x, weight, bias, "none", [], ""))
+
+
+def can_prepack(weight: Tensor) -> bool:
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+class FrozenLinear(nn.Module):
+    """The concatenated outputs of one or more `nn.Linear`s. It carries no gradient."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, *parts: nn.Linear) -> None:
+        super().__init__()
+        weight = torch.cat([part.weight for part in parts]) if parts[1:] else parts[0].weight.data
+        self.packed = can_prepack(weight)
+        if self.packed:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        self.register_buffer("weight", weight)
+        biases = [part.bias for part in parts if part.bias is not None]
+        self.register_buffer("bias", torch.cat(biases) if biases else None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.numel() == 0:  # a step that samples nothing must not stream the output head
+            return x.new_empty(*x.shape[:-1], self.weight.shape[0])
+        return (packed_linear if self.packed else F.linear)(x, self.weight, self.bias)
+
+
+class _Pending:
+    """A merged product, kept from the first sibling's call until the last one's."""
+
+    x: Tensor | None = None
+    product: Any = None
+
+
+class _Share(nn.Module):
+    """One sibling's columns of a merged product."""
+
+    def __init__(self, merged: FrozenLinear, columns: slice, pending: _Pending) -> None:
+        super().__init__()
+        self.merged, self.columns, self.pending = merged, columns, pending
+
+    def forward(self, x: Tensor) -> Tensor:
+        pending = self.pending
+        product = pending.product if pending.x is x else self.merged(x)
+        is_last = self.columns.stop == product.shape[-1]
+        pending.x, pending.product = (None, None) if is_last else (x, product)
+        return product[..., self.columns]
+
+
+def freeze_linears(model: nn.Module) -> None:
+    """Replace every `nn.Linear` in `model`, one at a time, so that memory does not double."""
+    parents = [m for m in model.modules() if any(type(c) is nn.Linear for c in m.children())]
+    for parent in parents:
+        for names in _SIBLINGS:
+            _merge(parent, names)
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:
+                setattr(parent, name, FrozenLinear(child))
+
+
+def _merge(parent: nn.Module, names: tuple[str, ...]) -> None:
+    parts: list[Any] = [getattr(parent, name, None) for name in names]
+    if any(type(part) is not nn.Linear for part in parts):
+        return
+    if len({(part.in_features, part.bias is None) for part in parts}) > 1:
+        return
+    merged, pending, start = FrozenLinear(*parts), _Pending(), 0
+    for name, part in zip(names, parts, strict=True):
+        end = start + part.out_features
+        setattr(parent, name, _Share(merged, slice(start, end), pending))
+        start = end

@@ -1,0 +1,1 @@
+"""Two frozen language models that answer together by passing KV states."""

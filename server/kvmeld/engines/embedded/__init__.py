@@ -1,0 +1,1 @@
+"""The engine that needs only PyTorch and transformers."""

@@ -1,0 +1,162 @@
+"""Loads the models, shares out KV memory, and steps them in turn on the caller's event loop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+from kvmeld.engines.budget import Budget
+from kvmeld.engines.embedded.compiled import CompiledDecode
+from kvmeld.engines.embedded.graphs import GraphedDecode, cuda_recorder
+from kvmeld.engines.embedded.paged_model import PagedModel
+from kvmeld.engines.embedded.runner import Runner
+from kvmeld.engines.embedded.scheduler import Scheduler
+from kvmeld.engines.interface import Capture, Job, Output, Sampling, SideMemory
+from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.models import LanguageModel
+from kvmeld_kernels.linear import freeze_linears
+
+log = logging.getLogger(__name__)
+
+_ARENA_SHARE = 0.25
+_CPU_KV_BYTES = 4 * 2**30
+_CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
+_MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    device: torch.device
+    dtype: torch.dtype
+    kv_cache_bytes: int | None = None  # pages of all models, and the arena
+    max_model_len: int | None = None
+    max_running: int = 64  # the largest batch that gets a CUDA graph
+    page_size: int = 16
+    step_tokens: int | None = None  # the most tokens that a model computes in one step
+    compile: bool = True
+
+
+class EmbeddedEngine:
+    """Implements `engines.interface.Engine`."""
+
+    def __init__(
+        self, side_layers: Mapping[LanguageModel, Collection[int]], options: EngineOptions
+    ) -> None:
+        """Load each model in `side_layers`, ready to read a side memory at the layers given."""
+        self.options, self.device, self.dtype = options, options.device, options.dtype
+        cuda = self.device.type == "cuda"
+        if cuda:
+            torch.cuda.set_device(self.device)  # Triton launches on the current device
+        decoders = {}
+        for model in side_layers:
+            log.info("Loading %s", model.name)
+            decoders[model] = model.load_hooked(self.device, self.dtype)
+            freeze_linears(decoders[model].model)
+
+        pages = self._share_out_memory(side_layers)
+        kernels = import_module("kvmeld_kernels.paged_triton" if cuda else "kvmeld_kernels.paged")
+        step_tokens = options.step_tokens or (4096 if cuda else 256)
+        self.runners = {
+            model: Runner(
+                PagedModel(decoders[model], kernels, pages, options.page_size, layers),
+                Scheduler(pages, options.page_size, step_tokens),
+            )
+            for model, layers in side_layers.items()
+        }
+        self._stepper: asyncio.Task[None] | None = None
+        for model in self.runners:
+            if options.compile:
+                self._compile(model)
+            self._warm_up(model)
+
+    def context(self, model: LanguageModel) -> int:
+        limit = model.config.max_position_embeddings
+        return min(limit, self.options.max_model_len or limit, self.capacity(model))
+
+    def capacity(self, model: LanguageModel) -> int:
+        # One page is spare: a side memory and its sequence each round up.
+        return (self.runners[model].scheduler.total_pages - 1) * self.options.page_size
+
+    def usage(self) -> float:
+        schedulers = (runner.scheduler for runner in self.runners.values())
+        pools = (1 - len(s.free) / s.total_pages for s in schedulers)
+        return max(self.arena.used / self.arena.total, *pools)
+
+    async def run(self, job: Job) -> AsyncGenerator[Output, None]:
+        tokens = len(job.ids) + (job.sampling.max_tokens if job.sampling else 0)
+        if tokens + (job.side.kv.shape[2] if job.side else 0) > self.capacity(job.model):
+            raise ValueError(f"the job can never fit in the KV pages of {job.model.name}")
+        runner = self.runners[job.model]
+        sequence = runner.add(job)
+        outputs = runner.outputs[sequence]
+        if self._stepper is None or self._stepper.done():
+            self._stepper = asyncio.create_task(self._step_until_idle())
+        try:
+            while True:
+                output = await outputs.get()
+                if isinstance(output, Exception):
+                    raise output
+                yield output
+                if output.finish:
+                    return
+        finally:
+            runner.remove(sequence)
+
+    async def _step_until_idle(self) -> None:
+        while any(runner.outputs for runner in self.runners.values()):
+            for runner in self.runners.values():
+                if runner.outputs:
+                    with torch.inference_mode():
+                        runner.step()
+                    # Arrivals, hand-offs and cancellations each take a few turns of the loop.
+                    for _ in range(4):
+                        await asyncio.sleep(0)
+
+    def _share_out_memory(self, models: Collection[LanguageModel]) -> int:
+        """Set up the arena, and return how many pages each model gets: the same for all."""
+        total = self.options.kv_cache_bytes or _CPU_KV_BYTES
+        if self.device.type == "cuda" and not self.options.kv_cache_bytes:
+            torch.cuda.empty_cache()
+            total = int(torch.cuda.mem_get_info(self.device)[0] * _CUDA_FREE_SHARE)
+        self.arena = Budget(int(total * _ARENA_SHARE))
+        token_bytes = sum(2 * m.shape.layers * m.shape.width for m in models) * self.dtype.itemsize
+        pages = (total - self.arena.total) // (token_bytes * self.options.page_size)
+        if (pages - 2) * self.options.page_size < 32:
+            raise InputError(
+                f"{total} bytes of KV memory are too few: each token takes {token_bytes}. "
+                "Raise --kv-cache-memory."
+            )
+        return min(pages, _MOST_PAGES)
+
+    def _compile(self, model: LanguageModel) -> None:
+        runner = self.runners[model]
+        log.info("Compiling the decode step of %s", model.name)
+        if self.device.type == "cuda":
+            pages = runner.scheduler.pages_for(self.capacity(model))
+            with torch.inference_mode():
+                rows = self.options.max_running
+                runner.decode = GraphedDecode(runner.model, rows, pages, cuda_recorder())
+            return
+        try:
+            runner.decode = CompiledDecode(runner.model)
+        except Exception as error:  # usually, that there is no C++ compiler
+            reason = str(error).strip().partition("\n")[0]
+            log.warning("%s will decode uncompiled, and more slowly: %s", model.name, reason)
+
+    @torch.inference_mode()
+    def _warm_up(self, model: LanguageModel) -> None:
+        """Take each path once, so that no request is the first to."""
+        runner = self.runners[model]
+        layers = runner.model.side_layers
+        kv = runner.model.pool.new_zeros(len(layers), 2, 2, *model.shape[1:])
+        side = SideMemory(layers, kv) if layers else None
+        job = Job(model, [0] * 4, Sampling(2), side=side, capture=Capture([0], rope=False))
+        outputs = runner.outputs[runner.add(job)]
+        while runner.outputs:
+            runner.step()
+        while not outputs.empty():
+            if isinstance(error := outputs.get_nowait(), Exception):
+                raise error

@@ -1,0 +1,88 @@
+"""What a method can ask of an engine: generate, score, capture, resume, read a side memory.
+
+KV crosses this interface as one tensor [layers, 2, tokens, kv_heads, head_dim] on the engine's
+device: keys, then values.
+
+A job runs on one model and holds that model's pages only until it ends. No job waits for another
+while it holds pages, so two models cannot deadlock. Tensors that pass between jobs count against
+the arena, which a request reserves once, before its first job.
+"""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from kvmeld.engines.budget import Budget
+from kvmeld_adapters.models import LanguageModel
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+
+class Capture(NamedTuple):
+    """KV to return, from token `start` to the job's end. The last sampled token is included."""
+
+    layers: list[int]
+    start: int = 0
+    rope: bool = True  # False: keys as they were before RoPE
+
+
+class SideMemory(NamedTuple):
+    """KV that every position reads at `layers`. The engine applies the model's k-norm."""
+
+    layers: list[int]
+    kv: Tensor
+
+
+@dataclass(frozen=True)
+class Job:
+    model: LanguageModel
+    ids: Sequence[int]
+    sampling: Sampling | None = None  # None: prefill only, as deep as the capture needs
+    positions: Sequence[int] | None = None  # increasing, for `ids`; None: 0, 1, 2, ...
+    resume: Tensor | None = None  # every layer's KV for some leading `ids`, but not the last
+    side: SideMemory | None = None
+    capture: Capture | None = None
+    score: Sequence[int] = ()  # tokens whose raw logits to return with each sampled token
+
+
+class Output(NamedTuple):
+    """A job's progress. The last output has `finish`, and `kv` if the job captures."""
+
+    token: int | None = None
+    finish: Finish | None = None
+    kv: Tensor | None = None
+    scores: list[float] | None = None
+    queued: float = 0.0  # seconds spent waiting for pages since the previous output
+
+
+class Engine(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    arena: Budget  # bytes
+
+    def context(self, model: LanguageModel) -> int:
+        """How many positions a job on `model` may use."""
+
+    def capacity(self, model: LanguageModel) -> int:
+        """The most tokens, side memory included, for which one job on `model` can get pages."""
+
+    def usage(self) -> float:
+        """The share of KV memory in use, in the fullest pool or the arena."""
+
+    def run(self, job: Job) -> AsyncGenerator[Output, None]:
+        """Run a job beside all others. Closing the generator cancels it and frees its pages."""
