@@ -93,6 +93,9 @@ def freeze_linears(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
                 setattr(parent, name, FrozenLinear(child))
+    for weight in model.parameters():
+        if weight.is_cpu:  # the last views of the checkpoint keep all of it mapped
+            weight.data = weight.data.clone()
 
 
 def _merge(parent: nn.Module, names: tuple[str, ...]) -> None:

@@ -1,7 +1,8 @@
 """Attention over paged KV in PyTorch: the CPU's prefill path, and the twin of each Triton kernel.
 
-One layer's `cache` is [2, kv_heads, slots, head_dim]: keys, then values. Page `p` is the slots
-from `p * page_size`. Queries, keys and values are [tokens, heads, head_dim].
+One layer's `cache` is [pages, 2, kv_heads, page_size, head_dim]: keys, then values. A *slot* is
+`page * page_size + offset`. Unwritten slots may hold anything, NaN included.
+Queries, keys and values are [tokens, heads, head_dim].
 """
 
 from dataclasses import dataclass
@@ -49,13 +50,23 @@ class Reads:
 
 
 def write_kv(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
-    cache[:, :, slots] = torch.stack([k, v]).transpose(1, 2)
+    page_size = cache.shape[3]
+    cache[slots // page_size, :, :, slots % page_size] = torch.stack([k, v], dim=1)
+
+
+def read_kv(cache: Tensor, slots: Tensor) -> Tensor:
+    """Copy out [2, kv_heads, len(slots), head_dim]."""
+    _, _, heads, page_size, head_dim = cache.shape
+    vectors = slots // page_size * (2 * heads * page_size) + slots % page_size
+    vectors = vectors + torch.arange(2 * heads, device=slots.device)[:, None] * page_size
+    kv = cache.view(-1, head_dim).index_select(0, vectors.flatten())
+    return kv.view(2, heads, len(slots), head_dim)
 
 
 def paged_attention(q: Tensor, cache: Tensor, reads: Reads, scale: float) -> Tensor:
     out = q.new_zeros(q.shape)
     for tokens, slots, mask in reads.rows:
-        k, v = cache.index_select(2, slots)[:, None]
+        k, v = read_kv(cache, slots)[:, None]
         out[tokens] = F.scaled_dot_product_attention(
             q[None, tokens].transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)

@@ -39,20 +39,19 @@ def list_items(reads: Reads) -> Items:
 
 
 def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float) -> Tensor:
-    page_size, kv_heads = items.visible.shape[1], cache.shape[1]
-    slots = items.page[:, None] * page_size + torch.arange(page_size)
     # Axes: item, KV head, query head in its group, slot in the page, head_dim.
-    k, v = (half[:, slots].float().transpose(0, 1)[:, :, None] for half in cache)
-    grouped = q.float().unflatten(1, (kv_heads, -1))[items.row][:, :, :, None]
+    k, v = (cache[items.page, half].float()[:, :, None] for half in (0, 1))
+    grouped = q.float().unflatten(1, (cache.shape[2], -1))[items.row][:, :, :, None]
     visible = items.visible[:, None, None]
     scores = torch.where(visible, (grouped * k).sum(-1) * scale, -1e30)
     top = scores.amax(-1)
-    weights = (scores - top[..., None]).exp()
-    partial = (weights[..., None] * torch.where(visible[..., None], v, 0.0)).sum(3)
+    weights = torch.where(visible, (scores - top[..., None]).exp(), 0.0)
+    # Masking `v` by `visible` instead would make Inductor vectorise the strided axis.
+    partial = (weights[..., None] * torch.where(v.abs() < torch.inf, v, 0.0)).sum(3)
     # Merge each row's pages, as flash decoding does.
     tops = top[items.of_row]
     shares = (tops - tops.amax(1, keepdim=True)).exp()
-    total = (weights.sum(-1)[items.of_row] * shares).sum(1)
+    total = (weights.sum(-1)[items.of_row] * shares).sum(1).clamp(min=1e-30)
     out = (partial[items.of_row] * shares[..., None]).sum(1) / total[..., None]
     return out.flatten(1, 2).to(q.dtype)
 

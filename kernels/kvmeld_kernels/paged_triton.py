@@ -19,13 +19,13 @@ def write_kernel(
     slots: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    slot_count: int,
     k_token_stride: int,
     k_head_stride: int,
     v_token_stride: int,
     v_head_stride: int,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAGE: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -33,8 +33,9 @@ def write_kernel(
     slot = tl.load(slots + token)
     key = tl.load(k + token * k_token_stride + head * k_head_stride + d, d < DIM)
     value = tl.load(v + token * v_token_stride + head * v_head_stride + d, d < DIM)
-    tl.store(cache + (head * slot_count + slot) * DIM + d, key, d < DIM)
-    tl.store(cache + ((KV_HEADS + head) * slot_count + slot) * DIM + d, value, d < DIM)
+    target = cache + ((slot // PAGE * 2 * KV_HEADS + head) * PAGE + slot % PAGE) * DIM + d
+    tl.store(target, key, d < DIM)
+    tl.store(target + KV_HEADS * PAGE * DIM, value, d < DIM)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -49,7 +50,6 @@ def attention_kernel(
     first: tl.tensor,
     last: tl.tensor,
     scale: float,
-    slot_count: int,
     table_stride: int,
     q_token_stride: int,
     q_head_stride: int,
@@ -88,15 +88,15 @@ def attention_kernel(
     low = tl.load(first + token, token < end, 0).to(tl.int32)
     high = tl.load(last + token, token < end, 0).to(tl.int32)
     tile_low, tile_high = tl.load(first + tile_start).to(tl.int32), tl.max(high)
-    keys = cache + kv_head * slot_count * DIM
-    values = cache + (KV_HEADS + kv_head) * slot_count * DIM
+    keys = cache + kv_head * PAGE * DIM
+    values = cache + (KV_HEADS + kv_head) * PAGE * DIM
     top = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for block in range(tile_low, tile_high, BLOCK_N):
         entry = block + tl.arange(0, BLOCK_N)
         page = tl.load(table + row * table_stride + entry // PAGE, entry < tile_high, 0)
-        offsets = (page * PAGE + entry % PAGE)[:, None] * DIM + d
+        offsets = (page * 2 * KV_HEADS * PAGE + entry % PAGE)[:, None] * DIM + d
         stored = (entry < tile_high)[:, None] & (d < DIM)
         key = tl.load(keys + offsets, stored, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
@@ -120,9 +120,10 @@ def attention_kernel(
 def write_kv(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
     tokens, heads, dim = k.shape
     write_kernel[tokens, heads](
-        *(cache, slots, k, v, cache.shape[2], *k.stride()[:2], *v.stride()[:2]),
+        *(cache, slots, k, v, *k.stride()[:2], *v.stride()[:2]),
         KV_HEADS=heads,
         DIM=dim,
+        PAGE=cache.shape[3],
         BLOCK_D=triton.next_power_of_2(dim),
     )
 
@@ -145,18 +146,18 @@ def tile_sizes(dim: int, dtype: torch.dtype, decoding: bool) -> dict[str, int]:
 def _attend(
     out: Tensor, q: Tensor, rope: Rope | None, cache: Tensor, reads: Reads, scale: float
 ) -> Tensor:
-    _, kv_heads, slot_count, dim = cache.shape
+    _, _, kv_heads, page_size, dim = cache.shape
     group = q.shape[1] // kv_heads
     tiles = tile_sizes(dim, q.dtype, decoding=reads.most_queries == 1)
     cos, sin = (table.contiguous() for table in rope) if rope else (None, None)
     grid = len(reads.table), triton.cdiv(reads.most_queries * group, tiles["BLOCK_M"]), kv_heads
     attention_kernel[grid](
         *(out, q, cos, sin, cache, reads.table, reads.starts, reads.first, reads.last),
-        *(scale, slot_count, reads.table.stride(0), *q.stride()[:2]),
+        *(scale, reads.table.stride(0), *q.stride()[:2]),
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,
-        PAGE=reads.page_size,
+        PAGE=page_size,
         SIDE=rope is not None,
         num_stages=2,
         **tiles,

@@ -100,7 +100,7 @@ def _compile(model: PagedModel, layer: nn.Module, side: bool) -> Any:
         example(weight.dtype, *weight.shape)
     for width in (decoder.config.hidden_size, head_dim, head_dim):
         example(decoder.dtype, 1, rows, width, varies=(1,))
-    example(decoder.dtype, 2, heads, 64 * model.page_size, head_dim, varies=(2,))
+    example(decoder.dtype, 64, 2, heads, model.page_size, head_dim, varies=(0,))
     example(torch.long, rows, varies=(0,))
     for _ in range(1 + side):
         example(torch.long, count, varies=(0,))

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvmeld.engines.embedded.batch import Batch, paged_layer
 from kvmeld.engines.embedded.scheduler import Sequence
 from kvmeld_kernels.hook import Decoder
+from kvmeld_kernels.paged import read_kv
 from kvmeld_kernels.rope import Rope
 
 
@@ -25,7 +26,7 @@ class PagedModel:
         self.side_layers = sorted(side_layers)
         layers, heads, head_dim = decoder.shape
         # Left unfilled, so that the system commits CPU memory only as pages are first used.
-        shape = (2, heads, pages * page_size, head_dim)
+        shape = (pages, 2, heads, page_size, head_dim)
         self.pool = torch.empty(layers, *shape, dtype=decoder.dtype, device=decoder.device)
         self.caches = [self.pool[layer] for layer in range(layers)]
 
@@ -34,7 +35,8 @@ class PagedModel:
         resume, side = sequence.job.resume, sequence.job.side
         if resume is not None:
             slots = self._slots(sequence.pages, 0, resume.shape[2])
-            self.pool[:, :, :, slots] = resume.transpose(2, 3)
+            size = self.page_size
+            self.pool[:, slots // size, :, :, slots % size] = resume.movedim(2, 0)
         if side is not None:
             slots = self._slots(sequence.side_pages, 0, sequence.side_length)
             given = dict(zip(side.layers, side.kv, strict=True))
@@ -44,7 +46,7 @@ class PagedModel:
                     keys = self.decoder.norm_keys(layer, keys)
                     self.kernels.write_kv(self.caches[layer], slots, keys, values)
                 else:  # another bridge's layer: zero values add exactly nothing
-                    self.caches[layer].index_fill_(2, slots, 0)
+                    self.caches[layer][sequence.side_pages] = 0
             if given:
                 raise ValueError(f"layers {sorted(given)} were not set up to read a side memory")
 
@@ -66,7 +68,7 @@ class PagedModel:
         slots = self._slots(sequence.pages, start, sequence.computed)
         kv = self.pool.new_empty(len(layers), 2, len(slots), *self.decoder.shape[1:])
         for target, layer in zip(kv, layers, strict=True):
-            target.copy_(self.caches[layer].index_select(2, slots).transpose(1, 2))
+            target.copy_(read_kv(self.caches[layer], slots).transpose(1, 2))
         if not rope and len(slots):
             positions = torch.tensor(sequence.positions[start:], device=kv.device)
             self.decoder.unrotate_keys(kv, layers, positions)

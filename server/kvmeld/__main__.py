@@ -1,0 +1,3 @@
+from kvmeld.cli.main import main
+
+main()

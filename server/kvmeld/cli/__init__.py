@@ -1,0 +1,1 @@
+"""The `kvmeld` command."""

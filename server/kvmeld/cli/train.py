@@ -1,0 +1,39 @@
+"""`kvmeld train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvmeld.cli import options
+
+
+def train(
+    out: Annotated[Path, Option(help="The new adapter's folder.")],
+    recipe: Annotated[str, Argument(help="A bundled recipe or a YAML file.")] = "quick",
+    sharer: options.Sharer = None,
+    receiver: options.Receiver = None,
+    data: Annotated[list[Path] | None, Option(help="A JSON Lines file. May be repeated.")] = None,
+    seed: Annotated[int | None, Option(help="Orders the data.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Train a Draft-KV bridge. Repeat the command to resume an interrupted run."""
+    from kvmeld.console import progress
+    from kvmeld.engines.embedded.engine import EmbeddedEngine, EngineOptions
+    from kvmeld.methods.drafts import BatchedSharer
+    from kvmeld_adapters.models import LanguageModel, pick_device, pick_dtype
+    from kvmeld_adapters.training.recipe import load_recipe
+    from kvmeld_adapters.training.train import train as run
+
+    flags = {"sharer": sharer, "receiver": receiver, "data": data, "seed": seed}
+    plan = load_recipe(recipe, {name: value for name, value in flags.items() if value is not None})
+    where = pick_device(device or "auto")
+    precision = pick_dtype(dtype or "auto", where)
+
+    def start_sharer(model: LanguageModel) -> BatchedSharer:
+        return BatchedSharer(EmbeddedEngine({model: []}, EngineOptions(where, precision)), model)
+
+    with progress() as bars:
+        run(plan, out, start_sharer, where, precision, bars)
+    print(f"Saved {out}. Serve it with: kvmeld serve {out}")

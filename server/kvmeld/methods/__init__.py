@@ -1,0 +1,1 @@
+"""Methods: short recipes over the engine interface, one file each."""
