@@ -36,7 +36,6 @@ class ChatTokenizer:
             raise InputError(f"{tokenizer.name_or_path} has no chat template")
         self.hf = tokenizer
         self.backend: Tokenizer = tokenizer.backend_tokenizer
-        self.longest_token = max(map(len, tokenizer.get_vocab()))
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self"}
         self._reserved |= {"messages", "conversations"}
         self._mark = _secret()
@@ -61,7 +60,10 @@ class ChatTokenizer:
             return token
         self._aliases[text] = text[0] + _secret()
         return AddedToken(
-            self._aliases[text], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+            self._aliases[text],
+            lstrip=token.lstrip,
+            rstrip=token.rstrip,
+            normalized=token.normalized,
         )
 
     def _escape(self, value: Any) -> Any:
@@ -96,6 +98,8 @@ class ChatTokenizer:
             )
         except (jinja2.TemplateError, TypeError) as error:
             name = self.hf.name_or_path
-            raise InputError(f"the chat template of {name} refused the messages: {error}") from error
+            raise InputError(
+                f"the chat template of {name} refused the messages: {error}"
+            ) from error
         text = self._control.sub(lambda match: self._aliases[match[0]], text)
         return self.encode(text.replace(self._mark, "") + prefix)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-FORMAT_VERSION = 1
+from kvmeld_adapters.references import split_revision
 
 Alignment = Literal["none", "first", "longest"]
 
@@ -25,6 +25,10 @@ class ModelSpec(Strict):
     @property
     def reference(self) -> str | None:
         return f"{self.name}@{self.revision}" if self.name and self.revision else self.name
+
+    def renamed(self, reference: str) -> Self:
+        name, revision = split_revision(reference)
+        return self.model_copy(update={"name": name, "revision": revision})
 
 
 class _AdapterConfig(Strict):

@@ -1,8 +1,9 @@
 """Loading language models by reference: a folder, or `owner/name[@revision]` on the Hub."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
@@ -11,10 +12,19 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from kvmeld_adapters.chat import ChatTokenizer
 from kvmeld_adapters.config import ModelSpec
 from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.references import split_revision
 from kvmeld_kernels.hook import Decoder, KVShape, kv_shape
 from kvmeld_kernels.probe import UnsupportedModelError, hook_model
 
+log = logging.getLogger(__name__)
+
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+
+
+class Source(NamedTuple):
+    name: str
+    revision: str | None  # the commit, for a model from the Hub
+    folder: Path
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +46,11 @@ class LanguageModel:
     def spec(self) -> ModelSpec:
         layers, heads, _ = shape = self.shape
         return ModelSpec(
-            name=self.name, revision=self.revision, layers=layers, kv_heads=heads, kv_width=shape.width
+            name=self.name,
+            revision=self.revision,
+            layers=layers,
+            kv_heads=heads,
+            kv_width=shape.width,
         )
 
     @property
@@ -66,30 +80,30 @@ class LanguageModel:
             raise InputError(str(error)) from error
 
 
-def download_model(reference: str) -> tuple[str, str | None, Path]:
-    """Return the model's name, its commit if it is from the Hub, and its local folder."""
+def download_model(reference: str) -> Source:
     if (folder := Path(reference).expanduser()).is_dir():
-        return reference, None, folder.resolve()
-    name, _, revision = reference.partition("@")
+        return Source(str(folder.resolve()), None, folder.resolve())
+    name, revision = split_revision(reference)
+    log.info("Fetching %s", name)
     try:
         snapshot = snapshot_download(
-            name, revision=revision or None, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
+            name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
         )
     except (OSError, ValueError) as error:
         raise InputError(
             f"the model {reference} is neither a folder nor available from the Hugging Face Hub "
             f"(choose another with --sharer or --receiver): {error}"
         ) from error
-    return name, Path(snapshot).name, Path(snapshot)
+    return Source(name, Path(snapshot).name, Path(snapshot).resolve())
 
 
-def open_model(reference: str) -> LanguageModel:
-    name, revision, folder = download_model(reference)
+def open_model(source: Source) -> LanguageModel:
+    name, revision, folder = source
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"{reference} is not a transformers language model: {error}") from error
+        raise InputError(f"{name} is not a transformers language model: {error}") from error
     tokenizer.name_or_path = name
     generation = (
         GenerationConfig.from_pretrained(folder)

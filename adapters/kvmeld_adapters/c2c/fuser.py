@@ -82,10 +82,15 @@ class Fuser(nn.Module):
         layers, halves = ([unit[axis] for unit in self.units] for axis in (0, 1))
         captured = self.sharer_layers
         sources = [captured.index(self.config.layer_map[layer]) for layer in layers]
-        pair = sharer_kv[sources, halves].flatten(2), receiver_kv[layers, halves].flatten(2)
-        h = self.trunk(self.input(torch.cat(pair, dim=-1)))
-        update = self.update_out(self.update_blocks(h)).unflatten(-1, receiver_kv.shape[3:])
+        result = torch.zeros_like(receiver_kv)
+        result[layers, halves] = self.additions(
+            sharer_kv[sources, halves], receiver_kv[layers, halves]
+        )
+        return result
+
+    def additions(self, sent: Tensor, own: Tensor) -> Tensor:
+        """Run each unit on its own inputs. All three are [units, tokens, heads, head_dim]."""
+        h = self.trunk(self.input(torch.cat([sent.flatten(2), own.flatten(2)], dim=-1)))
+        update = self.update_out(self.update_blocks(h)).view(own.shape)
         weight = self.weight_out(self.weight_block(h)).sigmoid()
-        addition = torch.zeros_like(receiver_kv)
-        addition[layers, halves] = update * (weight * (self.gate_logit > 0)[:, None, None])[..., None]
-        return addition
+        return update * (weight * (self.gate_logit > 0)[:, None, None])[..., None]

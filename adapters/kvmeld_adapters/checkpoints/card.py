@@ -1,5 +1,7 @@
 """An adapter's description, for `kvmeld inspect` and for its README."""
 
+from pathlib import Path
+
 import yaml
 
 from kvmeld_adapters.c2c.fuser import Fuser
@@ -9,7 +11,9 @@ from kvmeld_adapters.config import ModelSpec
 
 def describe_shape(spec: ModelSpec) -> str:
     heads = spec.kv_heads
-    width = f"{heads} KV heads of {spec.kv_width // heads}" if heads else f"KV width {spec.kv_width}"
+    width = (
+        f"{heads} KV heads of {spec.kv_width // heads}" if heads else f"KV width {spec.kv_width}"
+    )
     return f"{spec.layers} layers, {width}" if spec.layers else width
 
 
@@ -30,6 +34,12 @@ def describe(adapter: Adapter) -> dict[str, str]:
         facts["Gates"] = f"{gates.tanh().min():.2f} to {gates.tanh().max():.2f}"
         facts["Draft length"] = f"up to {adapter.config.max_draft_tokens} tokens"
     return facts
+
+
+def provenance_of(card: Path) -> str:
+    """What an existing card says after its facts."""
+    text = card.read_text(encoding="utf-8-sig") if card.is_file() else ""
+    return "".join(text.partition("\n## ")[1:])
 
 
 def make_card(adapter: Adapter, provenance: str) -> str:

@@ -14,7 +14,9 @@ class Bridge(nn.Module):
         self.config = config
         self.receiver_layers = sorted(config.layer_map)
         self.sharer_layers = sorted(set(config.layer_map.values()))
-        self._sources = [self.sharer_layers.index(config.layer_map[r]) for r in self.receiver_layers]
+        self._sources = [
+            self.sharer_layers.index(config.layer_map[r]) for r in self.receiver_layers
+        ]
         layers = len(self.receiver_layers)
         shape = (layers, 2, config.receiver.kv_width, config.sharer.kv_width)  # 2: key, value
         self.weight = nn.Parameter(torch.zeros(shape))

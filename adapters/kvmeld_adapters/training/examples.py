@@ -77,7 +77,11 @@ class Examples:
         examples = []
         messages = run(asks, layers, self._recipe.max_draft_tokens)
         for row, message in zip(rows, messages, strict=True):
-            said = message.ids if reconstruct or stage.target == "draft" else self._as_message(row.answer)
+            said = (
+                message.ids
+                if reconstruct or stage.target == "draft"
+                else self._as_message(row.answer)
+            )
             target, same_tokens = self._as_target(said)
             if message.ids and target:
                 context = self._receiver.render(row.messages).ids

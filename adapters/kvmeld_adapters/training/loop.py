@@ -1,5 +1,6 @@
 """The gradient steps. Only the bridge learns; the loss flows through the frozen receiver."""
 
+import logging
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from kvmeld_adapters.training.recipe import Recipe, Stage
 from kvmeld_adapters.training.storage import WorkFolder
 from kvmeld_kernels import dense
 from kvmeld_kernels.hook import Decoder
+
+log = logging.getLogger(__name__)
 
 _CHECKPOINT_EVERY = 20
 _RAMP_UPDATES = 5
@@ -85,7 +88,10 @@ class Learner:
             done += 1
             if done % _CHECKPOINT_EVERY == 0:
                 work.save(done, self.bridge, optimizer)
-            progress.update(task, advance=1, description=f"{stage.objective}, loss {loss.item():.2f}")
+                log.info("Saved update %d of %d, with loss %.2f", done, total, loss.item())
+            progress.update(
+                task, advance=1, description=f"{stage.objective}, loss {loss.item():.2f}"
+            )
 
 
 def _target_tokens(examples: Sequence[Example]) -> int:

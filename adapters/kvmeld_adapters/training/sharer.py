@@ -1,6 +1,7 @@
 """The sharer's side of training: run once through an engine, and kept on disk."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from kvmeld_adapters.training.storage import save_atomically
+
+log = logging.getLogger(__name__)
 
 _SHARD = 192
 
@@ -27,7 +30,9 @@ class Message(NamedTuple):
 
 
 class Sharer(Protocol):
-    def __call__(self, asks: Sequence[Ask], layers: list[int], max_tokens: int) -> list[Message]: ...
+    def __call__(
+        self, asks: Sequence[Ask], layers: list[int], max_tokens: int
+    ) -> list[Message]: ...
 
 
 class CachedSharer:
@@ -55,4 +60,5 @@ class CachedSharer:
                 Message(tensors[f"{i}.ids"].tolist(), tensors[f"{i}.kv"]) for i in range(len(shard))
             ]
             self._progress.update(task, completed=len(messages))
+            log.info("The sharer has done %d of %d rows", len(messages), len(asks))
         return messages

@@ -50,7 +50,9 @@ class WorkFolder:
         for name, parameter in module.named_parameters():
             parameter.data.copy_(tensors[name])
             optimizer.state[parameter] = {
-                key: tensors[f"{name}/{key}"].to("cpu" if key == "step" else parameter.device, copy=True)
+                key: tensors[f"{name}/{key}"].to(
+                    "cpu" if key == "step" else parameter.device, copy=True
+                )
                 for key in ("step", "exp_avg", "exp_avg_sq")
             }
         return int(tensors["update"])

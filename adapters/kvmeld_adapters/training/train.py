@@ -15,7 +15,7 @@ from kvmeld_adapters.checkpoints.card import make_card
 from kvmeld_adapters.config import BridgeConfig
 from kvmeld_adapters.data.rows import read_rows
 from kvmeld_adapters.draft_kv.bridge import Bridge
-from kvmeld_adapters.models import LanguageModel, open_model
+from kvmeld_adapters.models import LanguageModel, download_model, open_model
 from kvmeld_adapters.training import warm_start
 from kvmeld_adapters.training.examples import Examples
 from kvmeld_adapters.training.loop import Learner, Losses
@@ -39,7 +39,7 @@ def train(
     """Train a bridge into the folder `out`. Until it is done, its work is in `out`.work."""
     native.require_vacant(out)
     rows = [row for path in recipe.data for row in read_rows(path)]
-    sharer, receiver = open_model(recipe.sharer), open_model(recipe.receiver)
+    sharer, receiver = (open_model(download_model(m)) for m in (recipe.sharer, recipe.receiver))
     source = Examples(recipe, rows, sharer, receiver)
     chosen = [source.choose(stage) for stage in recipe.stages]
     log.info(

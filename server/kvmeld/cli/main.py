@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kvmeld.cli import train
+from kvmeld.cli import adapters, bench, serve, train
 from kvmeld.console import show_logs
 from kvmeld_adapters.errors import InputError
 
@@ -16,12 +16,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.callback()(show_logs)
-for command in (train.train,):
+for command in (serve.serve, train.train, adapters.inspect, adapters.convert, bench.bench):
     app.command()(command)
 
 
 def main() -> None:
     try:
         app(prog_name="kvmeld")
-    except InputError as error:
+    except (InputError, OSError) as error:
         sys.exit(f"error: {error}")

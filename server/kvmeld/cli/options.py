@@ -1,16 +1,17 @@
 """Options that several commands share."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
-ADAPTER_HELP = "A bundled name, a path, or owner/repo[/subfolder][@revision] on the Hub."
+from kvmeld import settings
 
-Adapter = Annotated[str, Argument(help=ADAPTER_HELP, metavar="ADAPTER")]
-Sharer = Annotated[str | None, Option(help="The sharer: a folder, or owner/name[@revision].")]
-Receiver = Annotated[str | None, Option(help="The receiver: a folder, or owner/name[@revision].")]
-Device = Annotated[str | None, Option(help="auto (the default), cpu, cuda or cuda:N.")]
-Dtype = Annotated[
-    Literal["auto", "bfloat16", "float16", "float32"] | None,
-    Option(help="auto (the default) is bfloat16 where the hardware has it, else float32."),
-]
+ADAPTER_HELP = "A bundled name, a path, or owner/repo[/subfolder][@revision] on the Hub."
+MODEL_HELP = "A folder, or owner/name[@revision] on the Hub."
+DEVICE_HELP = "auto, cpu, cuda or cuda:N."
+DTYPE_HELP = "auto is bfloat16 where the hardware has it, else float32."
+
+Adapter = Annotated[str, Argument(help=ADAPTER_HELP)]
+Model = Annotated[str | None, Option(help=MODEL_HELP)]
+Device = Annotated[str, Option(help=DEVICE_HELP)]
+Dtype = Annotated[settings.Dtype, Option(help=DTYPE_HELP)]

@@ -11,12 +11,12 @@ from kvmeld.cli import options
 def train(
     out: Annotated[Path, Option(help="The new adapter's folder.")],
     recipe: Annotated[str, Argument(help="A bundled recipe or a YAML file.")] = "quick",
-    sharer: options.Sharer = None,
-    receiver: options.Receiver = None,
+    sharer: options.Model = None,
+    receiver: options.Model = None,
     data: Annotated[list[Path] | None, Option(help="A JSON Lines file. May be repeated.")] = None,
     seed: Annotated[int | None, Option(help="Orders the data.")] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Train a Draft-KV bridge. Repeat the command to resume an interrupted run."""
     from kvmeld.console import progress
@@ -28,8 +28,8 @@ def train(
 
     flags = {"sharer": sharer, "receiver": receiver, "data": data, "seed": seed}
     plan = load_recipe(recipe, {name: value for name, value in flags.items() if value is not None})
-    where = pick_device(device or "auto")
-    precision = pick_dtype(dtype or "auto", where)
+    where = pick_device(device)
+    precision = pick_dtype(dtype, where)
 
     def start_sharer(model: LanguageModel) -> BatchedSharer:
         return BatchedSharer(EmbeddedEngine({model: []}, EngineOptions(where, precision)), model)

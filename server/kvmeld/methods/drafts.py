@@ -46,7 +46,9 @@ class BatchedSharer:
             if forced is None:
                 job = draft_job(self.sharer, prompt, max_tokens, layers)
                 return await collect_draft(self.sharer, self.engine.run(job))
-            job = Job(self.sharer, prompt + forced, capture=Capture(layers, len(prompt), rope=False))
+            job = Job(
+                self.sharer, prompt + forced, capture=Capture(layers, len(prompt), rope=False)
+            )
             return Message(forced, (await collect(self.engine.run(job))).kv)
 
         async def answer_all() -> list[Message]:

@@ -47,7 +47,7 @@ class GraphedDecode:
         self.model = model
         zeros = partial(torch.zeros, dtype=torch.long, device=model.decoder.device)
         self.windows = list(set(model.decoder.windows))
-        # Rows of `vectors`: ids, positions, slots, last, side last, side first, each window's first.
+        # Its rows: ids, positions, slots, last, side last, side first, each window's first.
         self.vectors = zeros(6 + len(self.windows), most_rows)
         self.tables = zeros(2, most_rows, most_pages)
         self.starts = torch.arange(most_rows + 1, device=model.decoder.device)

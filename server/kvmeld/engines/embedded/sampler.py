@@ -37,14 +37,15 @@ def _draw(logits: Tensor, settings: list[Sampling], draws: list[float], filtered
         (s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, s.min_p, 1 - draw)
         for s, draw in zip(settings, draws, strict=True)
     ]
-    temperature, top_k, top_p, min_p, draw = torch.tensor(columns, device=logits.device).T[..., None]
+    temperature, top_k, top_p, min_p, draw = torch.tensor(columns, device=logits.device).T[
+        ..., None
+    ]
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
-    weights *= weights >= min_p
     if filtered:
         weights, order = weights.sort(descending=True, stable=True)
         weights *= torch.arange(vocabulary, device=logits.device) < top_k
         mass = weights.cumsum(-1)
         weights[:, 1:] *= mass[:, :-1] < top_p * mass[:, -1:]
-    mass = weights.cumsum(-1)
+    mass = (weights * (weights >= min_p)).cumsum(-1)
     chosen = torch.searchsorted(mass, draw * mass[:, -1:]).clamp(max=vocabulary - 1)
     return (order.gather(1, chosen) if filtered else chosen)[:, 0]

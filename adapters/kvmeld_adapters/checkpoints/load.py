@@ -1,0 +1,86 @@
+"""From what a user types as ADAPTER to a module, whatever its place and format."""
+
+import glob
+import re
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from kvmeld_adapters.checkpoints import c2c_authors, draft_kv_authors, native
+from kvmeld_adapters.checkpoints.card import describe_shape
+from kvmeld_adapters.errors import InputError, explain
+from kvmeld_adapters.models import LanguageModel
+from kvmeld_adapters.references import BUNDLED
+
+_HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<inside>[^@]*))?(?:@(?P<revision>.+))?")
+_FILES = [native.CONFIG, native.WEIGHTS, native.CARD, draft_kv_authors.BEST, "projector_*"]
+_FILES += ["config.json", "final/projector_*"]
+
+
+def locate(reference: str) -> Path:
+    """A local path wins over a bundled name, and that over the Hub."""
+    bundled = {path.name: path for path in BUNDLED.iterdir()}
+    if (path := Path(reference).expanduser()).exists():
+        return path.resolve()
+    if reference in bundled:
+        return bundled[reference]
+    missing = f"{reference} is not a path or a bundled adapter ({', '.join(sorted(bundled))})"
+    if not (match := _HUB.fullmatch(reference)) or ".." in path.parts:
+        raise InputError(f"{missing}, nor of the form owner/repo[/subfolder][@revision]")
+    inside = Path(match["inside"] or "")
+    escaped = Path(glob.escape(str(inside)))
+    wanted = [escaped, escaped.parent / "config.json", *(escaped / name for name in _FILES)]
+    try:
+        snapshot = snapshot_download(
+            match["repo"], revision=match["revision"], allow_patterns=[p.as_posix() for p in wanted]
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"{missing}, and the Hugging Face Hub did not give it: {error}") from error
+    return Path(snapshot) / inside
+
+
+def load_adapter(reference: str) -> native.Adapter:
+    path = locate(reference)
+    try:
+        return _read(path).requires_grad_(False)
+    except ValidationError as error:
+        raise InputError(f"adapter {reference}: {explain(error)}") from error
+    except (InputError, OSError, UnicodeError, SafetensorError) as error:
+        raise InputError(f"adapter {reference}: {error}") from error
+
+
+def _read(path: Path) -> native.Adapter:
+    if path.is_file():
+        return draft_kv_authors.read(path)
+    if (path / native.CONFIG).exists():
+        return native.read(path)
+    for folder in (path / "final", path):
+        if (folder / c2c_authors.LAYER_MAP).exists():
+            return c2c_authors.read(folder)
+    if (path / draft_kv_authors.BEST).exists():
+        return draft_kv_authors.read(path / draft_kv_authors.BEST)
+    raise InputError(
+        f"found none of {native.CONFIG}, final/{c2c_authors.LAYER_MAP} and {draft_kv_authors.BEST}"
+    )
+
+
+def check_fit(adapter: native.Adapter, sharer: LanguageModel, receiver: LanguageModel) -> None:
+    """Refuse models whose KV is not the shape that the adapter was made for."""
+    config = adapter.config
+    for role, wanted, model, deepest in (
+        ("receiver", config.receiver, receiver, max(config.layer_map)),
+        ("sharer", config.sharer, sharer, max(config.layer_map.values())),
+    ):
+        actual = model.spec
+        if (
+            wanted.kv_width != actual.kv_width
+            or wanted.kv_heads not in (None, actual.kv_heads)
+            or wanted.layers not in (None, actual.layers)
+            or deepest >= model.shape.layers
+        ):
+            raise InputError(
+                f"the adapter needs a {role} with {describe_shape(wanted)} and uses its layer "
+                f"{deepest}, but {model.name} has {describe_shape(actual)}"
+            )

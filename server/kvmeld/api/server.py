@@ -1,0 +1,79 @@
+"""Runs the HTTP server and its worker until either stops."""
+
+import asyncio
+import ipaddress
+import json
+import shlex
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from kvmeld.api.app import create_app
+from kvmeld.events import ModelInfo
+from kvmeld.settings import Settings
+from kvmeld.workers.handle import Worker
+from kvmeld_adapters.errors import InputError
+
+_DRAIN_SECONDS = 30
+
+
+def serve(settings: Settings) -> None:
+    with _listen(settings) as listener, suppress(KeyboardInterrupt):
+        asyncio.run(_run(settings, listener))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    """Bind before loading anything, so that a bad address fails at once."""
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda option: option[0])  # IPv4 first
+        public = not ipaddress.ip_address(address[0]).is_loopback
+        if public and not (settings.api_key or settings.no_auth):
+            raise InputError(f"others can reach {settings.host}: give --api-key, or --no-auth")
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {settings.host}:{settings.port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # tokens are small writes
+    return listener
+
+
+async def _run(settings: Settings, listener: socket.socket) -> None:
+    worker = Worker(settings)
+    config = uvicorn.Config(
+        create_app(worker, settings.api_key),
+        log_level="warning",
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+
+    async def announce() -> None:
+        await worker.started.wait()
+        print(_invitation(listener, worker.models[0], bool(settings.api_key)), flush=True)
+
+    working, announcing = asyncio.create_task(worker.run()), asyncio.create_task(announce())
+    working.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    try:
+        await server.serve([listener])
+    finally:
+        announcing.cancel()
+        working.cancel()
+        with suppress(asyncio.CancelledError):
+            await working
+
+
+def _invitation(listener: socket.socket, model: ModelInfo, keyed: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    question = "Where is the parcel?" if "draft_kv" in model.methods else "Why is the sky blue?"
+    body = {"model": model.name, "messages": [{"role": "user", "content": question}]}
+    if "draft_kv" in model.methods:
+        told = f"The parcel is in locker nine. {question}"
+        body["sharer_messages"] = [{"role": "user", "content": told}]
+    parts = [
+        f"curl {shlex.quote(f'{url}/v1/collaborate')} -H 'Content-Type: application/json'",
+        *(['-H "Authorization: Bearer $KVMELD_API_KEY"'] if keyed else []),
+        f"-d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}",
+    ]
+    return f"\nReady on {url}. Try:\n\n" + " \\\n  ".join(parts) + "\n"

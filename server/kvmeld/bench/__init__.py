@@ -1,0 +1,1 @@
+"""Benchmarks, and the plain baseline that they and the tests compare against."""

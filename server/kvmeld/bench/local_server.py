@@ -1,0 +1,32 @@
+"""`kvmeld serve` as a child process on a free loopback port."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kvmeld_adapters.errors import InputError
+
+
+class LocalServer(NamedTuple):
+    url: str
+    process: subprocess.Popen[str]
+
+
+@contextmanager
+def local_server(*arguments: str) -> Iterator[LocalServer]:
+    """Serve with these arguments alone: `KVMELD_*` variables do not apply."""
+    command = [sys.executable, "-P", "-m", "kvmeld", "serve", "--port", "0", *arguments]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("KVMELD_")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            assert process.stdout
+            ready = (re.match(r"Ready on (\S+)\. ", line) for line in process.stdout)
+            if not (match := next(filter(None, ready), None)):
+                raise InputError("the server did not start: see its messages above")
+            yield LocalServer(match[1], process)
+        finally:
+            process.terminate()

@@ -1,0 +1,121 @@
+"""What a request names as its `model`: a receiver, and the sharers linked to it by adapters."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+
+from kvmeld.request import Method
+from kvmeld.settings import AdapterEntry, ModelEntry
+from kvmeld_adapters.c2c.alignment import Aligner, same_vocabulary
+from kvmeld_adapters.c2c.fuser import Fuser
+from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
+from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.models import LanguageModel, download_model, open_model
+from kvmeld_adapters.references import short_name
+
+AdapterT = TypeVar("AdapterT", Bridge, Fuser)
+
+
+@dataclass(frozen=True)
+class Link(Generic[AdapterT]):
+    name: str
+    sharer: LanguageModel
+    adapter: AdapterT
+
+
+@dataclass(frozen=True)
+class Pair:
+    name: str
+    receiver: LanguageModel
+    bridge: Link[Bridge] | None
+    fusers: list[Link[Fuser]]  # each without its closed gates
+    aligner: Aligner | None
+    parallel: bool  # how several fusers combine
+
+    @property
+    def links(self) -> list[Link[Bridge]] | list[Link[Fuser]]:
+        return [self.bridge] if self.bridge else self.fusers
+
+    @property
+    def methods(self) -> list[Method]:
+        return ["draft_kv" if self.bridge else "c2c", "receiver_only", "sharer_only"]
+
+
+def side_layers(pairs: Iterable[Pair]) -> dict[LanguageModel, set[int]]:
+    """Every model in use, with the layers at which some bridge has it read a side memory."""
+    layers: dict[LanguageModel, set[int]] = {}
+    for pair in pairs:
+        for model in (pair.receiver, *(link.sharer for link in pair.links)):
+            layers.setdefault(model, set())
+        if pair.bridge:
+            layers[pair.receiver].update(pair.bridge.adapter.receiver_layers)
+    return layers
+
+
+def load_pairs(entries: list[ModelEntry], device: torch.device, dtype: torch.dtype) -> list[Pair]:
+    """Load the adapters and open their models: one copy of each, however it is spelled."""
+    opened: dict[Path, LanguageModel] = {}
+
+    @cache
+    def model(reference: str) -> LanguageModel:
+        source = download_model(reference)
+        if source.folder not in opened:
+            opened[source.folder] = open_model(source)
+        return opened[source.folder]
+
+    pairs = []
+    for entry in entries:
+        try:
+            pairs.append(_load_pair(entry, model, device, dtype))
+        except InputError as error:
+            raise InputError(f"model {entry.name}: {error}") from error
+    return pairs
+
+
+def _load_pair(
+    entry: ModelEntry,
+    model: Callable[[str], LanguageModel],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Pair:
+    def named(role: str, *references: str | None) -> LanguageModel:
+        if not (reference := next(filter(None, references), None)):
+            raise InputError(f"its adapter names no {role}: give one with --{role}")
+        return model(reference)
+
+    adapters = [load_adapter(item.path) for item in entry.adapters]
+    receivers = {named("receiver", entry.receiver, a.config.receiver.reference) for a in adapters}
+    if len(receivers) > 1:
+        raise InputError(f"its adapters are for {' and '.join(sorted(r.name for r in receivers))}")
+    receiver, bridge, fusers, aligner = receivers.pop(), None, [], None
+    for item, adapter in zip(entry.adapters, adapters, strict=True):
+        sharer = named("sharer", item.sharer, adapter.config.sharer.reference)
+        check_fit(adapter, sharer, receiver)
+        if isinstance(adapter, Bridge):
+            bridge = Link(short_name(item.path), sharer, adapter.to(device, dtype))
+        else:
+            aligner = _aligner(item, adapter, sharer, receiver)
+            fuser = adapter.without_closed_gates().to(device, dtype)
+            fusers.append(Link(short_name(item.path), sharer, fuser))
+        if len(adapters) > 1 and (bridge or aligner):
+            raise InputError("several adapters must all be fusers without token alignment")
+    return Pair(entry.name, receiver, bridge, fusers, aligner, entry.fusion == "parallel")
+
+
+def _aligner(
+    item: AdapterEntry, fuser: Fuser, sharer: LanguageModel, receiver: LanguageModel
+) -> Aligner | None:
+    if (strategy := item.alignment or fuser.config.alignment) != "none":
+        return Aligner(receiver.tokenizer, sharer.tokenizer, strategy)
+    covered = len(receiver.tokenizer.hf) <= sharer.config.vocab_size
+    if not covered or not same_vocabulary(receiver.tokenizer, sharer.tokenizer):
+        raise InputError(
+            f"{sharer.name} and {receiver.name} have different vocabularies, "
+            "so their fuser needs an alignment: first or longest"
+        )
+    return None

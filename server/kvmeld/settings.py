@@ -1,0 +1,88 @@
+"""The server's settings. Flags beat `KVMELD_*` variables, which beat the file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from kvmeld_adapters.config import Alignment, Strict
+from kvmeld_adapters.errors import InputError, explain
+from kvmeld_adapters.files import read_yaml
+from kvmeld_adapters.references import DEFAULT_ADAPTER, short_name
+
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+EngineName = Literal["auto", "embedded"]
+
+
+class AdapterEntry(Strict):
+    path: str
+    sharer: str | None = None
+    alignment: Alignment | None = None
+
+
+class ModelEntry(Strict, coerce_numbers_to_str=True):
+    name: str = Field(min_length=1)
+    receiver: str | None = None
+    fusion: Literal["parallel", "sequential"] = "sequential"
+    adapters: list[AdapterEntry] = Field(min_length=1)
+
+
+class Settings(Strict, coerce_numbers_to_str=True):
+    models: list[ModelEntry] = Field(min_length=1)
+    engine: EngineName = "auto"
+    device: str = "auto"
+    dtype: Dtype = "auto"
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    no_auth: bool = False
+    max_running: PositiveInt = 64
+    max_waiting: NonNegativeInt = 1024
+    kv_cache_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    max_model_len: PositiveInt | None = None
+    eager: bool = False
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [entry.name for entry in self.models]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"more than one model is named {', '.join(sorted(repeated))}")
+        return self
+
+
+def load_settings(config: Path | None, **flags: Any) -> Settings:
+    """`flags` are the fields of `Settings`, and `adapter`, `name`, `sharer` and `receiver`."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    model = {k: given.pop(k) for k in ("adapter", "name", "sharer", "receiver") if k in given}
+    values = (read_yaml(config) if config else {}) | given
+    from_file = config and "models" in values and "adapter" not in model
+    if not from_file:
+        if {"sharer", "receiver"} <= model.keys() and "adapter" not in model:
+            raise InputError("a pair of models needs an adapter: make one with `kvmeld train`")
+        adapter = model.pop("adapter", DEFAULT_ADAPTER)
+        values["models"] = [{"name": short_name(adapter), "adapters": [{"path": adapter}]}]
+    try:
+        settings = Settings.model_validate(values)
+        models = [entry.model_dump() for entry in settings.models]
+        if config and from_file:
+            _anchor_paths(models, config.parent)
+        if model:
+            _override(models, model)
+        return Settings.model_validate(values | {"models": models})
+    except ValidationError as error:
+        raise InputError(f"settings: {explain(error)}") from error
+
+
+def _anchor_paths(models: list[dict[str, Any]], folder: Path) -> None:
+    """A relative path in the file is looked for beside the file first."""
+    for part in (part for entry in models for part in (entry, *entry["adapters"])):
+        for key in ("path", "sharer", "receiver"):
+            if part.get(key) and (folder / part[key]).exists():
+                part[key] = str(folder / part[key])
+
+
+def _override(models: list[dict[str, Any]], flags: dict[str, str]) -> None:
+    if len(models) > 1 or ("sharer" in flags and len(models[0]["adapters"]) > 1):
+        raise InputError(f"--{', --'.join(flags)} cannot tell which entry of the file is meant")
+    for name, value in flags.items():
+        (models[0]["adapters"][0] if name == "sharer" else models[0])[name] = value

@@ -1,0 +1,1 @@
+"""Worker processes hold the models, so that the HTTP process holds none."""

@@ -1,0 +1,69 @@
+"""The worker's main program.
+
+It is sent settings, and answers with its models or an `InputError`. From then on it is sent
+(id, request), (id, "cancel") or (id, "load"), and answers with (id, event) or (id, load).
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+from functools import partial
+
+from kvmeld.console import show_logs
+from kvmeld.events import RequestError
+from kvmeld.methods.service import Service
+from kvmeld.request import ChatRequest
+from kvmeld.workers.build import build_service
+from kvmeld.workers.channel import Channel
+from kvmeld_adapters.errors import InputError
+
+log = logging.getLogger("kvmeld.worker")
+
+
+async def _serve(end: socket.socket) -> None:
+    channel = await Channel.open(end)
+    messages = aiter(channel)
+    (settings,) = await anext(messages)
+    try:
+        service = build_service(settings)
+    except InputError as error:
+        channel.send(error)
+        return await channel.close()
+    gc.collect()
+    gc.freeze()  # a full collection of PyTorch's objects would stall every stream
+    channel.send(service.models())
+
+    tasks: dict[int, asyncio.Task[None]] = {}
+    async for key, message in messages:
+        if message == "load":
+            channel.send(key, service.load())
+        elif message != "cancel":
+            tasks[key] = asyncio.create_task(_answer(service, channel, key, message))
+            tasks[key].add_done_callback(partial(tasks.pop, key))
+        elif key in tasks:
+            tasks[key].cancel()
+
+
+async def _answer(service: Service, channel: Channel, key: int, request: ChatRequest) -> None:
+    try:
+        await service.answer(request, partial(channel.send, key))
+    except RequestError as error:
+        channel.send(key, error)
+    except Exception as error:
+        log.exception("A request failed")
+        channel.send(key, RequestError(f"the worker raised {type(error).__name__}", status=500))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent's end of the pipe closes, however it ended
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    show_logs()
+    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))

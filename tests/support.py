@@ -1,0 +1,148 @@
+"""The conformance cases as served models and requests, and a service to ask in-process."""
+
+import asyncio
+import json
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kvmeld.bench.plain import Plain
+from kvmeld.engines.embedded.engine import EmbeddedEngine, EngineOptions
+from kvmeld.events import Delta, Done
+from kvmeld.methods.pair import load_pairs, side_layers
+from kvmeld.methods.service import Service
+from kvmeld.request import ChatRequest
+from kvmeld.settings import ModelEntry
+from kvmeld_adapters.c2c import layer_maps
+from kvmeld_adapters.c2c.fuser import Fuser
+from kvmeld_adapters.checkpoints import native
+from kvmeld_adapters.config import BridgeConfig, FuserConfig
+from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.models import download_model, open_model, pick_device
+
+ROOT = Path(__file__).parent / "conformance"
+DEVICE = pick_device("auto")
+GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "max_tokens": 16}
+
+
+def read_cases(folder):
+    return json.loads((ROOT / folder / "cases.json").read_text(encoding="utf-8"))
+
+
+MODEL_CASES = read_cases("models")
+ALL_CASES = {case["name"]: case for case in read_cases("c2c") + read_cases("draft_kv")}
+# Typed control tokens stay text here, so that one case holds only from its token ids.
+CASES = {name: case for name, case in ALL_CASES.items() if name != "aligned_special_tokens"}
+
+
+@cache
+def model(name):
+    return open_model(download_model(str(ROOT / "models" / name)))
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def entry_for(case):
+    if "bridge" in case:
+        adapters = [{"path": str(ROOT / case["bridge"]), "sharer": str(ROOT / case["sharer"])}]
+    else:
+        alignment = case["alignment"] or "none"
+        adapters = [
+            {
+                "path": str(ROOT / s["fuser"]),
+                "sharer": str(ROOT / s["model"]),
+                "alignment": alignment,
+            }
+            for s in case["sharers"]
+        ]
+    return {
+        "name": case["name"],
+        "receiver": str(ROOT / case["receiver"]),
+        "fusion": case.get("fusion_mode") or "sequential",
+        "adapters": adapters,
+    }
+
+
+def body_for(case):
+    body = GREEDY | {"model": case["name"], "messages": case["messages"]}
+    body |= {key: case[key] for key in ("sharer_messages", "max_draft_tokens") if key in case}
+    if prefix := case["assistant_prefix"]:
+        body["messages"] = [*case["messages"], {"role": "assistant", "content": prefix}]
+        body["continue_final_message"] = True
+    return body
+
+
+def greedy_of(case):
+    return case.get("greedy_pads_masked") or case["greedy"]
+
+
+def make_service(entries, dtype=torch.float32, max_running=64, max_waiting=1024, **options):
+    pairs = load_pairs([ModelEntry(**entry) for entry in entries], DEVICE, dtype)
+    options = {"compile": False, "kv_cache_bytes": 2**27} | options
+    engine = EmbeddedEngine(side_layers(pairs), EngineOptions(DEVICE, dtype, **options))
+    return Service(pairs, engine, max_running, max_waiting)
+
+
+def plain_answer(service, body):
+    request = ChatRequest.model_validate(body)
+    return Plain(service.pairs[request.model], DEVICE, torch.float32).answer(request)
+
+
+class Reply(NamedTuple):
+    tokens: list[int]
+    text: str
+    logits: torch.Tensor  # for the first token
+    done: Done
+
+
+async def ask(service, body):
+    request, events = ChatRequest.model_validate(body), []
+    pair = service.pairs[request.model]
+    answerer = pair.links[0].sharer if request.method == "sharer_only" else pair.receiver
+    await service.answer(request, events.append, score=range(answerer.config.vocab_size))
+    deltas = [event for event in events if isinstance(event, Delta)]
+    text = "".join(delta.text for delta in deltas)
+    return Reply([d.token for d in deltas], text, torch.tensor(deltas[0].scores), events[-1])
+
+
+def ask_all(service, bodies):
+    """Send the requests together. Afterwards the service must hold nothing."""
+
+    async def together():
+        return await asyncio.gather(*(ask(service, body) for body in bodies))
+
+    replies = asyncio.run(together())
+    assert_idle(service)
+    return replies
+
+
+def assert_idle(service):
+    assert service.load() == (0, 0, 0)
+    for runner in service.engine.runners.values():
+        scheduler = runner.scheduler
+        assert sorted(scheduler.free) == list(range(1, scheduler.total_pages + 1))
+        assert not (scheduler.running or scheduler.waiting or runner.outputs)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    expected = torch.as_tensor(expected).cpu()
+    torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=0)
+
+
+def random_entry(folder, method, sharer, receiver, gate=1.0, **settings):
+    """Save a random adapter for two models, and return the entry that serves it as its folder."""
+    torch.manual_seed(0)
+    layer_map = layer_maps.depth_normalised(receiver.shape.layers, sharer.shape.layers)
+    common = {"sharer": sharer.spec, "receiver": receiver.spec, "layer_map": layer_map} | settings
+    if method == "c2c":
+        adapter = Fuser(FuserConfig(hidden_dim=16, intermediate_dim=24, **common))
+    else:
+        adapter = Bridge(BridgeConfig(max_draft_tokens=20, **common))
+        adapter.weight.data.normal_(std=sharer.shape.width**-0.5)
+    adapter.gate_logit.data.fill_(gate)
+    native.write(adapter, "", folder)
+    return {"name": folder.name, "adapters": [{"path": str(folder)}]}
