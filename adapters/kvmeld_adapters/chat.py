@@ -40,7 +40,7 @@ class ChatTokenizer:
         self._reserved |= {"messages", "conversations"}
         self._mark = _secret()
         self._aliases: dict[str, str] = {}
-        self._real_ids: dict[int, int] = {}
+        self._real_ids: dict[int | None, int] = {}
         self._encoder = Tokenizer(self.backend.model)
         self._encoder.normalizer = self.backend.normalizer
         self._encoder.pre_tokenizer = self.backend.pre_tokenizer

@@ -53,7 +53,7 @@ class FrozenLinear(nn.Module):
         if self.packed:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         self.register_buffer("weight", weight)
-        biases = [part.bias for part in parts if part.bias is not None]
+        biases: list[Tensor] = [part.bias for part in parts if part.bias is not None]
         self.register_buffer("bias", torch.cat(biases) if biases else None)
 
     def forward(self, x: Tensor) -> Tensor:

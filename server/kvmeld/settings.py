@@ -53,7 +53,7 @@ class Settings(Strict, coerce_numbers_to_str=True):
 def load_settings(config: Path | None, **flags: Any) -> Settings:
     """`flags` are the fields of `Settings`, and `adapter`, `name`, `sharer` and `receiver`."""
     given = {name: value for name, value in flags.items() if value is not None}
-    model = {k: given.pop(k) for k in ("adapter", "name", "sharer", "receiver") if k in given}
+    model = {name: given.pop(name) for name in list(given) if name not in Settings.model_fields}
     values = (read_yaml(config) if config else {}) | given
     from_file = config and "models" in values and "adapter" not in model
     if not from_file:

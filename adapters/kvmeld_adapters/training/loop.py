@@ -43,7 +43,8 @@ class Learner:
     def loss(self, batch: Sequence[Example], bridged: bool = True) -> Tensor:
         """The summed cross-entropy of the targets."""
         sequences = [e.prompt + e.target[:-1] for e in batch]
-        keep, end = [], 0
+        keep: list[int] = []
+        end = 0
         for example, ids in zip(batch, sequences, strict=True):
             end += len(ids)
             keep += range(end - len(example.target), end)

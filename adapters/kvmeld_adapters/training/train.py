@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -100,7 +100,7 @@ def _probe(model: LanguageModel, count: int, device: torch.device, dtype: torch.
     return warm_start.best_layers(scores, count)
 
 
-def _provenance(recipe: Recipe, scores: list[tuple[str, int, Losses]]) -> str:
+def _provenance(recipe: Recipe, scores: Sequence[tuple[str, int, Losses]]) -> str:
     settings = recipe.model_dump(mode="json", exclude_none=True)
     settings["data"] = [path.name for path in recipe.data]
     recipe_text = yaml.safe_dump(settings, sort_keys=False)

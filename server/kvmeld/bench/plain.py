@@ -22,7 +22,6 @@ from kvmeld.methods.pair import Pair
 from kvmeld.request import ChatRequest
 from kvmeld_adapters.c2c.alignment import Tokens
 
-
 # Newer versions of transformers renamed the argument.
 _CACHE = "cache" if "cache" in signature(LlamaForCausalLM.forward).parameters else "past_key_values"
 

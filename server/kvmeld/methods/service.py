@@ -70,10 +70,8 @@ class Service:
             job = replace(await METHODS[method](turn), score=score)
             prefill = "sharer_prefill" if method == "sharer_only" else "receiver_prefill"
             finish = await _stream(turn, job, prefill, emit)
-        ids, text = [], None
-        if turn.draft:
-            sharer, ids = turn.draft
-            text = sharer.tokenizer.decode(ids)
+        sharer, ids = turn.draft or (None, [])
+        text = sharer.tokenizer.decode(ids) if sharer else None
         emit(Done(finish, len(job.ids), method, turn.adapters, ids, text, turn.seconds))
 
     def _route(self, request: ChatRequest) -> tuple[Pair, Method]:
