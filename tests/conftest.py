@@ -1,7 +1,50 @@
+"""`--engine vllm` runs the tests marked `any_engine` or `vllm` on vLLM, and no others."""
+
 import os
 
+import pytest
 import torch
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["embedded", "vllm"], default="embedded")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        on_vllm = config.getoption("engine") == "vllm"
+        return "any_engine" in marks or ("vllm" in marks) == on_vllm
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session")
+def engine_name(request):
+    return request.config.getoption("engine")
+
+
+@pytest.fixture(scope="session")
+def engine(engine_name):
+    """All five conformance models, with small chunks, and pages for only a few requests."""
+    import support
+    from kvmeld.engines.embedded.scheduler import Scheduler
+
+    models = [support.model(case["model"].removeprefix("models/")) for case in support.MODEL_CASES]
+    side_layers = {lm: range(lm.shape.layers) for lm in models}
+    if engine_name == "vllm":
+        scarce = {"block_size": 32, "num_gpu_blocks_override": 11}
+        engine = support.start_vllm(side_layers, scarce, max_model_len=256, step_tokens=48)
+    else:
+        engine = support.start_embedded(side_layers, max_model_len=256, page_size=4)
+        for runner in engine.runners.values():
+            runner.scheduler = Scheduler(pages=80, page_size=4, step_tokens=48)
+    yield engine
+    engine.close()

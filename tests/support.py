@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from kvmeld.bench.plain import Plain
-from kvmeld.engines.embedded.engine import EmbeddedEngine, EngineOptions
+from kvmeld.engines.embedded.engine import EmbeddedEngine
+from kvmeld.engines.options import EngineOptions
+from kvmeld.engines.vllm.engine import VllmEngine
 from kvmeld.events import Delta, Done
 from kvmeld.methods.pair import load_pairs, side_layers
 from kvmeld.methods.service import Service
@@ -25,6 +27,8 @@ from kvmeld_adapters.models import download_model, open_model, pick_device
 ROOT = Path(__file__).parent / "conformance"
 DEVICE = pick_device("auto")
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "max_tokens": 16}
+
+run = asyncio.Runner().run  # one loop for all tests: a vLLM engine belongs to its own
 
 
 def read_cases(folder):
@@ -80,11 +84,24 @@ def greedy_of(case):
     return case.get("greedy_pads_masked") or case["greedy"]
 
 
-def make_service(entries, dtype=torch.float32, max_running=64, max_waiting=1024, **options):
+def engine_options(dtype=torch.float32, **options):
+    return EngineOptions(DEVICE, dtype, **{"compile": False, "kv_cache_bytes": 2**27} | options)
+
+
+def start_embedded(side_layers, **options):
+    return EmbeddedEngine(side_layers, engine_options(**options))
+
+
+def start_vllm(side_layers, arguments, **options):
+    by_name = {lm.name: arguments for lm in side_layers}
+    return run(VllmEngine.start(side_layers, engine_options(**options), by_name))
+
+
+def make_service(entries, engine=None, dtype=torch.float32, limits=(64, 1024), **options):
+    """Serve the entries on `engine`, or else on a new embedded one with these options."""
     pairs = load_pairs([ModelEntry(**entry) for entry in entries], DEVICE, dtype)
-    options = {"compile": False, "kv_cache_bytes": 2**27} | options
-    engine = EmbeddedEngine(side_layers(pairs), EngineOptions(DEVICE, dtype, **options))
-    return Service(pairs, engine, max_running, max_waiting)
+    engine = engine or start_embedded(side_layers(pairs), dtype=dtype, **options)
+    return Service(pairs, engine, *limits)
 
 
 def plain_answer(service, body):
@@ -115,17 +132,43 @@ def ask_all(service, bodies):
     async def together():
         return await asyncio.gather(*(ask(service, body) for body in bodies))
 
-    replies = asyncio.run(together())
-    assert_idle(service)
+    replies = run(together())
+    run(assert_idle(service))
     return replies
 
 
-def assert_idle(service):
+async def assert_idle(service):
+    if isinstance(service.engine, VllmEngine):  # whose processes report a moment later
+        async with asyncio.timeout(60):
+            while service.engine.usage():
+                await asyncio.sleep(0.002)
+        for client in service.engine.clients.values():
+            assert (
+                not client.arena.ranges.held
+                and not client.llm.output_processor.has_unfinished_requests()
+            )
+    else:
+        for runner in service.engine.runners.values():
+            scheduler = runner.scheduler
+            assert sorted(scheduler.free) == list(range(1, scheduler.total_pages + 1))
+            assert not (scheduler.running or scheduler.waiting or runner.outputs)
     assert service.load() == (0, 0, 0)
-    for runner in service.engine.runners.values():
-        scheduler = runner.scheduler
-        assert sorted(scheduler.free) == list(range(1, scheduler.total_pages + 1))
-        assert not (scheduler.running or scheduler.waiting or runner.outputs)
+
+
+def check_case(case, reply):
+    assert_close(reply.logits, case["logits"])
+    assert reply.tokens == greedy_of(case)
+    assert reply.done.draft_ids == case.get("draft_ids", [])
+
+
+def check_together(service, cases):
+    """Every case at once, mixed with the same prompts on their receivers alone."""
+    bodies = [body_for(case) for case in cases]
+    replies = ask_all(service, bodies + [body | {"method": "receiver_only"} for body in bodies])
+    for case, together, alone in zip(cases, replies, replies[len(cases) :], strict=False):
+        check_case(case, together)
+        assert_close(alone.logits, case["receiver_only_logits"])
+        assert alone.tokens == case["receiver_only_greedy"]
 
 
 def assert_close(actual, expected, tolerance=1e-4):

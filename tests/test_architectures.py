@@ -29,15 +29,18 @@ CHAT = [
 ]
 
 
+@pytest.mark.any_engine
 @pytest.mark.parametrize("receiver", FAMILIES)
 @pytest.mark.parametrize("sharer", FAMILIES)
-def test_either_role(tmp_path, sharer, receiver):
+def test_either_role(engine, engine_name, tmp_path, sharer, receiver):
     pair = model(sharer), model(receiver)
     entries = [
         random_entry(tmp_path / "bridge", "draft_kv", *pair),
         random_entry(tmp_path / "fuser", "c2c", *pair, alignment="longest"),
     ]
-    service = make_service(entries, page_size=4, step_tokens=11)
+    if engine_name == "vllm" and "gemma3" in (sharer, receiver):  # see `require_exact_gaps`
+        entries[1:] = [random_entry(tmp_path / "same", "c2c", *pair)] if sharer == receiver else []
+    service = make_service(entries, engine)
     bodies = [GREEDY | {"model": entry["name"], "messages": CHAT} for entry in entries]
     bodies += [bodies[0] | {"method": method} for method in ("sharer_only", "receiver_only")]
     replies = ask_all(service, bodies)
@@ -45,7 +48,7 @@ def test_either_role(tmp_path, sharer, receiver):
         expected = plain_answer(service, body)
         assert_close(reply.logits, expected.logits)
         assert (reply.tokens, reply.done.draft_ids) == (expected.tokens, expected.draft)
-    for helped in replies[:2]:
+    for helped in replies[:-2]:
         assert (helped.logits - replies[-1].logits).abs().max() > 1e-2
 
 
@@ -60,7 +63,9 @@ def test_neutral_adapters_change_nothing(tmp_path, receiver, dtype):
             tmp_path / "fuser", "c2c", sharer, model(receiver), gate=0, alignment=alignment
         ),
     ]
-    service = make_service(entries, dtype, compile=receiver == "gemma3" and dtype == torch.bfloat16)
+    service = make_service(
+        entries, None, dtype, compile=receiver == "gemma3" and dtype == torch.bfloat16
+    )
     body = GREEDY | {"model": "bridge", "messages": CHAT}
     (alone,) = ask_all(service, [body | {"method": "receiver_only"}])
     for name in ("bridge", "fuser"):

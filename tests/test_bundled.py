@@ -1,4 +1,4 @@
-"""The bundled bridge, served with default settings on its real models."""
+"""The bundled bridge, served over HTTP on its real models."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,8 @@ def test_it_is_under_ten_megabytes():
 
 
 @pytest.mark.real_models
-def test_a_private_fact_reaches_the_answer():
+@pytest.mark.any_engine
+def test_a_private_fact_reaches_the_answer(engine_name):
     def recalled(method):
         count = 0
         for fact, question, word in FACTS:
@@ -45,8 +46,9 @@ def test_a_private_fact_reaches_the_answer():
             count += word in answer["choices"][0]["message"]["content"].lower()
         return count
 
+    flags = ["--engine", engine_name, *(["--eager"] if engine_name == "vllm" else [])]
     with (
-        local_server() as server,
+        local_server(*flags) as server,
         httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client,
     ):
         assert recalled("draft_kv") >= 8

@@ -23,7 +23,7 @@ from support import CASES, ROOT, body_for, entry_for, greedy_of, user
 BRIDGED, FUSED = CASES["qwen2_to_qwen3_private_eos"], CASES["aligned_first"]
 BODY = body_for(BRIDGED)
 ENDLESS = BODY | {"max_tokens": 4000}
-SMALL = ["--eager", "--dtype=float32", "--kv-cache-memory=256MiB"]
+SMALL = ["--engine=embedded", "--eager", "--dtype=float32", "--kv-cache-memory=256MiB"]
 GAUGES = ["kvmeld_requests_running", "kvmeld_requests_waiting", "kvmeld_kv_cache_usage_ratio"]
 
 
@@ -164,6 +164,8 @@ def test_equivalent_spellings(client):
         ({"max_tokens": 10**30}, "messages"),
         ({"stop": ""}, "stop.0"),
         ({"n": 2}, "n"),
+        ({"kv_transfer_params": {"kvmeld": []}}, "kv_transfer_params"),
+        ({"vllm_xargs": {"kv_transfer_params": {}}}, "vllm_xargs"),
         ({"logit_bias": {"1": 5}}, "logit_bias"),
         ({"method": "telepathy"}, "method"),
         ({"method": "c2c"}, "method"),

@@ -1,27 +1,35 @@
-"""Admission, limits, cancellation and failure, with both methods on one engine."""
+"""Admission, limits, cancellation and sampling, with both methods on one engine."""
 
 import asyncio
-import logging
 import random
+from contextlib import aclosing
+from itertools import permutations
 
 import pytest
-import torch
 
 from kvmeld.engines.budget import Budget
-from kvmeld.engines.embedded.scheduler import Scheduler
+from kvmeld.engines.vllm.engine import VllmEngine
 from kvmeld.events import RequestError
+from kvmeld.methods.turn import Turn
 from support import (
     CASES,
-    DEVICE,
+    GREEDY,
     ask,
     ask_all,
+    assert_close,
     assert_idle,
     body_for,
+    check_case,
     entry_for,
-    greedy_of,
     make_service,
+    model,
+    plain_answer,
+    random_entry,
+    run,
     user,
 )
+
+pytestmark = pytest.mark.any_engine
 
 BRIDGED, FUSED = CASES["qwen3_to_qwen2_cap"], CASES["aligned_multi_turn"]
 # The first two have the same models in opposite roles.
@@ -30,85 +38,96 @@ ENTRIES = [entry_for(case) for case in MIX]
 
 
 @pytest.fixture(scope="module")
-def service():
-    return make_service(ENTRIES, max_model_len=200)
+def service(engine):
+    return make_service(ENTRIES, engine)
 
 
 def refusal(service, body):
     with pytest.raises(RequestError) as raised:
         ask_all(service, [body])
-    assert_idle(service)
+    run(assert_idle(service))
     return raised.value
 
 
-def test_scarce_memory_and_cancellation_lose_nothing():
-    service = make_service(ENTRIES, max_running=6, page_size=4)
-    service.engine.arena = Budget(700_000)
-    for runner in service.engine.runners.values():
-        runner.scheduler = Scheduler(pages=45, page_size=4, step_tokens=24)
-    rng = random.Random(0)
-    cases = [rng.choice(MIX) for _ in range(48)]
-
-    async def run():
-        tasks = [asyncio.create_task(ask(service, body_for(case))) for case in cases]
-        for _ in range(16):
-            for _ in range(rng.randrange(150)):
-                await asyncio.sleep(0)
-            rng.choice([task for task in tasks if not task.done()][:8]).cancel()
-        return await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 300)
-
-    results = asyncio.run(run())
-    survivors = [(c, r) for c, r in zip(cases, results, strict=True) if hasattr(r, "tokens")]
-    assert len(survivors) == len(cases) - sum(
-        isinstance(r, asyncio.CancelledError) for r in results
-    )
-    assert 32 <= len(survivors) < 40
-    assert all(reply.tokens == greedy_of(case) for case, reply in survivors)
-    assert_idle(service)
+def preemptions(engine):
+    if isinstance(engine, VllmEngine):
+        return sum(client.stats.preemptions for client in engine.clients.values())
+    return sum(runner.scheduler.preemptions for runner in engine.runners.values())
 
 
-@pytest.mark.parametrize("case", [BRIDGED, FUSED], ids=["draft_kv", "c2c"])
-def test_cancelling_at_any_point_frees_everything_at_once(service, case):
-    body = body_for(case) | {"max_draft_tokens": 3, "max_tokens": 3}
+def test_200_requests_with_a_third_cancelled_lose_nothing(engine, monkeypatch):
+    monkeypatch.setattr(engine, "arena", Budget(2_500_000))
+    service, rng = make_service(ENTRIES, engine, limits=(24, 1024)), random.Random(0)
+    cases, before, stages = rng.choices(MIX, k=200), preemptions(engine), []
+    real_run = Turn.run
 
-    async def cancel_after(turns):
-        task = asyncio.create_task(ask(service, body))
-        for _ in range(turns):
-            await asyncio.sleep(0)
-        cancelled = task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
-        assert_idle(service)
-        return cancelled
+    async def run_and_cancel(turn, job, *names):
+        """Hang up on every third request: as one of its jobs starts, or after some outputs."""
+        task, key = asyncio.current_task(), turn.request.seed
 
-    turns = 0
-    while asyncio.run(cancel_after(turns)):
-        turns += 1
-    assert turns > 20
+        def maybe_cancel(stage, chance):
+            if key % 3 == 0 and not task.cancelling() and rng.random() < chance:
+                stages.append(stage)
+                asyncio.get_running_loop().call_later(rng.choice([0, 0.001]), task.cancel)
+
+        maybe_cancel(names[0], 0.15)
+        async with aclosing(real_run(turn, job, *names)) as outputs:
+            async for output in outputs:
+                maybe_cancel(names[-1], 0.4 if names[-1] == "decode" else 0.02)
+                yield output
+
+    async def together():
+        bodies = [body_for(case) | {"seed": key} for key, case in enumerate(cases)]
+        tasks = [asyncio.create_task(ask(service, body)) for body in bodies]
+        await asyncio.sleep(0)
+        for queued in tasks[180::3]:
+            queued.cancel()
+        return await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 600)
+
+    monkeypatch.setattr(Turn, "run", run_and_cancel)
+    results = run(together())
+    cancelled = [isinstance(result, asyncio.CancelledError) for result in results]
+    for case, result, gone in zip(cases, results, cancelled, strict=True):
+        if not gone:
+            check_case(case, result)
+    assert sum(cancelled) == sum(cancelled[::3]) >= 60
+    assert set(stages) == {"sharer_prefill", "draft", "receiver_prefill", "decode"}
+    assert preemptions(engine) > before
+    run(assert_idle(service))
 
 
-def test_a_failed_step_fails_its_requests_only(service, monkeypatch):
-    def out_of_memory(batch):
-        raise MemoryError
+def test_a_warm_cache_changes_no_answer(engine, tmp_path):
+    """One prompt, long enough to fill blocks, through each adapter and none, in every order."""
+    sharer, receiver = model("qwen2"), model("qwen3")
+    entries = [
+        random_entry(tmp_path / name, name, sharer, receiver) for name in ("c2c", "draft_kv")
+    ]
+    service = make_service(entries, engine)
+    for number, order in enumerate(permutations(range(3))):
+        body = GREEDY | {"messages": user(f"{number} " + "river sea " * 30), "max_tokens": 4}
+        bodies = [body | {"model": "c2c"}, body | {"model": "draft_kv"}]
+        bodies += [bodies[0] | {"method": "receiver_only"}]
+        bodies += [bodies[1] | {"sharer_messages": user("Another draft.")}]
+        cold = [plain_answer(service, body) for body in bodies]
+        for index in [*order, 3, *order]:
+            (reply,) = ask_all(service, [bodies[index]])
+            assert_close(reply.logits, cold[index].logits)
+            assert reply.tokens == cold[index].tokens
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(next(iter(service.engine.runners.values())), "decode", out_of_memory)
-        ask_all(service, [body_for(BRIDGED)])
-    assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)
 
+def test_a_full_queue_refuses_and_counts(engine):
+    service = make_service(ENTRIES[:1], engine, limits=(1, 2))
 
-def test_a_full_queue_refuses_and_counts():
-    service = make_service(ENTRIES[:1], max_running=1, max_waiting=2)
-
-    async def run():
+    async def together():
         tasks = [asyncio.create_task(ask(service, body_for(BRIDGED))) for _ in range(4)]
         await asyncio.sleep(0)
         return service.load(), await asyncio.gather(*tasks, return_exceptions=True)
 
-    load, (first, _, third, fourth) = asyncio.run(run())
+    load, (first, _, third, fourth) = run(together())
     assert (load.running, load.waiting) == (1, 2) and load.kv_usage > 0
     assert fourth.status == 429
     assert third.done.seconds["queue"] > first.done.seconds["draft"] > first.done.seconds["queue"]
-    assert_idle(service)
+    run(assert_idle(service))
 
 
 @pytest.mark.parametrize(
@@ -117,21 +136,36 @@ def test_a_full_queue_refuses_and_counts():
         ({"messages": user("river " * 300)}, "qwen2"),
         ({"sharer_messages": user("river " * 300)}, "qwen3"),
         ({"sharer_messages": user("river " * 10**6)}, "qwen3"),
-        ({"max_tokens": 190}, "qwen2"),
-        ({"max_draft_tokens": 190}, "qwen3"),
+        ({"max_tokens": 250}, "qwen2"),
+        ({"max_draft_tokens": 250}, "qwen3"),
     ],
 )
 def test_context_errors_name_the_model(service, change, named):
     error = refusal(service, body_for(BRIDGED) | change)
     assert (error.status, error.code) == (400, "context_length_exceeded")
-    assert f"{named} holds 200 tokens" in error.message
+    assert f"{named} holds 256 tokens" in error.message
 
 
 def test_defaults_fill_the_context(service):
-    body = body_for(BRIDGED) | {"max_tokens": None, "max_draft_tokens": None}
+    body = body_for(BRIDGED) | {"max_tokens": None, "max_draft_tokens": 8}
     (reply,) = ask_all(service, [body])
-    assert reply.done.prompt_tokens + len(reply.tokens) == 200
+    assert reply.done.prompt_tokens + len(reply.tokens) == 256
     assert reply.done.finish_reason == "length"
+
+
+def test_a_bridges_own_defaults(engine, tmp_path):
+    defaults = {"evidence_prompt": "Read this.", "answer_ratio": 0.5}
+    entry = random_entry(tmp_path / "b", "draft_kv", model("qwen2"), model("qwen3"), **defaults)
+    asked, body = user("Where?"), GREEDY | {"model": "b", "max_tokens": None}
+    told, other = ([{"role": "system", "content": text}, *asked] for text in ("Read this.", "No."))
+    added, spelled, own, public, longer = ask_all(
+        make_service([entry], engine),
+        [body | {"messages": asked, "sharer_messages": m} for m in (asked, told, other, None)]
+        + [body | {"messages": asked, "max_draft_tokens": 30}],
+    )
+    assert added.done.draft_ids == spelled.done.draft_ids
+    assert added.done.draft_ids not in (own.done.draft_ids, public.done.draft_ids)
+    assert (len(added.tokens), len(longer.tokens)) == (10, 15)
 
 
 def test_a_hand_off_that_could_never_fit_is_refused(service, monkeypatch):
@@ -179,17 +213,3 @@ def test_stages_add_up(service, case, idle):
     seconds = dict(ask_all(service, [body_for(case)])[0].done.seconds)
     assert seconds.pop("total") == pytest.approx(sum(seconds.values()))
     assert {stage for stage, time in seconds.items() if time == 0} == idle
-
-
-def test_entries_share_their_models(service):
-    assert len(service.engine.runners) == 4
-
-
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU compiles C++")
-def test_it_serves_without_a_compiler(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(logging.getLogger("kvmeld"), "propagate", True)
-    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
-        service = make_service(ENTRIES[:1], compile=True)
-    assert "decode uncompiled" in caplog.text
-    assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)

@@ -11,7 +11,7 @@ import yaml
 from typer.testing import CliRunner
 
 from kvmeld.cli.main import app
-from kvmeld.engines.embedded.engine import EmbeddedEngine, EngineOptions
+from kvmeld.engines.embedded.engine import EmbeddedEngine
 from kvmeld.methods.drafts import BatchedSharer
 from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.config import BridgeConfig
@@ -32,6 +32,7 @@ from support import (
     assert_close,
     make_service,
     model,
+    start_embedded,
     user,
 )
 
@@ -39,8 +40,7 @@ WORDS = ["river", "sea", "planet", "water", "key", "old", "bank"]
 
 
 def sharer_on_engine(lm):
-    options = EngineOptions(DEVICE, torch.float32, 2**25, compile=False)
-    return BatchedSharer(EmbeddedEngine({lm: []}, options), lm)
+    return BatchedSharer(start_embedded({lm: []}), lm)
 
 
 @pytest.mark.parametrize("name", ["qwen2_to_qwen3_private_eos", "llama_to_qwen2_eos"])

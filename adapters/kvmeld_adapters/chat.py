@@ -20,6 +20,13 @@ class Prompt(NamedTuple):
     offsets: list[tuple[int, int]]  # of each token in `text`
 
 
+def with_system(messages: Messages, system: str | None) -> Messages:
+    """Add a system message, unless the conversation has its own."""
+    if not system or any(message["role"] == "system" for message in messages):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
 def _secret() -> str:
     return "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(6))
 

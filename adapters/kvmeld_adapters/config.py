@@ -36,6 +36,7 @@ class _AdapterConfig(Strict):
     sharer: ModelSpec
     receiver: ModelSpec
     layer_map: dict[NonNegativeInt, NonNegativeInt] = Field(min_length=1)  # receiver -> sharer
+    temperature: float | None = Field(None, ge=0, le=2)  # the answer's default
 
     @model_validator(mode="after")
     def _receiver_has_heads(self) -> Self:
@@ -52,7 +53,8 @@ class _AdapterConfig(Strict):
 class BridgeConfig(_AdapterConfig):
     method: Literal["draft_kv"] = "draft_kv"
     max_draft_tokens: PositiveInt = 512
-    temperature: float | None = Field(None, ge=0, le=2)  # the answer's default
+    evidence_prompt: str | None = None  # the system message for evidence that brings none
+    answer_ratio: float | None = Field(None, gt=0, le=100)  # default answer cap over draft cap
 
 
 class FuserConfig(_AdapterConfig):
@@ -61,7 +63,6 @@ class FuserConfig(_AdapterConfig):
     hidden_dim: PositiveInt = 1024
     intermediate_dim: PositiveInt = 1024
     depth: int = Field(3, ge=2, le=64)  # the authors' `num_layers`
-    temperature: float | None = Field(None, ge=0, le=2)
 
 
 AdapterConfig = Annotated[BridgeConfig | FuserConfig, Field(discriminator="method")]

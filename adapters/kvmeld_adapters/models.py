@@ -1,7 +1,7 @@
 """Loading language models by reference: a folder, or `owner/name[@revision]` on the Hub."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,16 +27,16 @@ class Source(NamedTuple):
     folder: Path
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class LanguageModel:
     """Everything about a model but its weights."""
 
-    name: str
-    revision: str | None
-    folder: Path
-    config: Any
-    generation: Any
-    tokenizer: ChatTokenizer
+    name: str = field(compare=False)
+    revision: str | None = field(compare=False)
+    folder: Path  # its identity
+    config: Any = field(compare=False)
+    generation: Any = field(compare=False)
+    tokenizer: ChatTokenizer = field(compare=False)
 
     @property
     def shape(self) -> KVShape:
@@ -59,6 +59,11 @@ class LanguageModel:
         listed = self.generation.eos_token_id
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.hf.eos_token_id]
         return frozenset(i for i in ids if i is not None)
+
+    def kv_bytes(self, dtype: torch.dtype, layers: int | None = None) -> int:
+        """For one token, at every layer or at as many as given."""
+        layers = self.shape.layers if layers is None else layers
+        return 2 * layers * self.shape.width * dtype.itemsize
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         """transformers' own model, untouched."""

@@ -40,6 +40,17 @@ def kv_shape(config: Any) -> KVShape:
     )
 
 
+def layer_types(config: Any) -> list[str]:
+    default = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [default] * config.num_hidden_layers
+
+
+def sliding_windows(config: Any) -> list[int | None]:
+    return [
+        config.sliding_window if t == "sliding_attention" else None for t in layer_types(config)
+    ]
+
+
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
@@ -73,13 +84,7 @@ class Decoder:
         self.dtype: torch.dtype = model.dtype
         self.layers: list[Any] = list(model.get_decoder().layers)
         self.shape = kv_shape(config)
-        window = getattr(config, "sliding_window", None)
-        self.layer_types: list[str] = getattr(config, "layer_types", None) or [
-            "sliding_attention" if window else "full_attention"
-        ] * len(self.layers)
-        self.windows: list[int | None] = [
-            window if kind == "sliding_attention" else None for kind in self.layer_types
-        ]
+        self.windows = sliding_windows(config)
         model.set_attn_implementation("kvmeld")
         for index, layer in enumerate(self.layers):
             layer.forward = partial(_divert, index)

@@ -7,6 +7,8 @@ Queries, keys and values are [tokens, heads, head_dim].
 
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +49,11 @@ class Reads:
                 mask = (entries >= low) & (entries < high)
             rows.append((slice(start, end), slots, mask))
         return rows
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    """This module or its Triton twin: `write_kv`, `paged_attention`, `add_side_attention`."""
+    return import_module(f"{__name__}_triton" if device.type == "cuda" else __name__)
 
 
 def write_kv(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:

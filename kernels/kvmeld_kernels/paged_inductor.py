@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvmeld_kernels.paged import Reads, write_kv
+from kvmeld_kernels import aot
+from kvmeld_kernels.paged import Reads
+from kvmeld_kernels.paged import write_kv as write_kv
 from kvmeld_kernels.rope import Rope, unrotate
 
-__all__ = ["Items", "add_side_attention", "list_items", "paged_attention", "write_kv"]
+TYPICAL_ROWS = 4
 
 
 class Items(NamedTuple):
@@ -23,6 +25,16 @@ class Items(NamedTuple):
     row: Tensor  # [items]
     visible: Tensor  # [items, page_size]
     of_row: Tensor  # [rows, most items in a row]
+
+
+def cache_input(cache: Tensor) -> aot.Input:
+    return aot.Input(cache.dtype, (64, *cache.shape[1:]), (0,))
+
+
+def item_inputs(page_size: int) -> list[aot.Input]:
+    vector = aot.Input(torch.long, (50,), (0,))
+    visible = aot.Input(torch.bool, (50, page_size), (0,))
+    return [vector, vector, visible, aot.Input(torch.long, (TYPICAL_ROWS, 13), (0, 1))]
 
 
 def list_items(reads: Reads) -> Items:
@@ -58,3 +70,17 @@ def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float) -> Ten
 
 def add_side_attention(out: Tensor, q: Tensor, rope: Rope, cache: Tensor, items: Items) -> Tensor:
     return out + paged_attention(unrotate(q, rope), cache, items, q.shape[-1] ** -0.5)
+
+
+def compile_side_attention(heads: int, cache: Tensor) -> aot.Function:
+    """`add_side_attention` as a function of [out, q, cos, sin, cache, *items]."""
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        out, q, cos, sin, cache, *items = inputs
+        return [add_side_attention(out, q, (cos, sin), cache, Items(*items))]
+
+    *_, page_size, dim = cache.shape
+    queries = aot.Input(cache.dtype, (TYPICAL_ROWS, heads, dim), (0,))
+    table = aot.Input(cache.dtype, (1, TYPICAL_ROWS, dim), (1,))
+    inputs = [queries, queries, table, table, cache_input(cache), *item_inputs(page_size)]
+    return aot.compile_function(run, inputs)

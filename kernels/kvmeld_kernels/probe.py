@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvmeld_kernels.hook import Decoder, call_layer
+from kvmeld_kernels.hook import Decoder, call_layer, layer_types
 from kvmeld_kernels.rope import Rope, unrotate
 
 _KNOWN_OPTIONS = {"scaling", "dropout", "sliding_window", "position_ids", "use_cache"}
@@ -39,7 +39,7 @@ def _require(condition: object, reason: str) -> None:
 
 
 def _check_config(decoder: Decoder) -> None:
-    others = set(decoder.layer_types) - {"full_attention", "sliding_attention"}
+    others = set(layer_types(decoder.config)) - {"full_attention", "sliding_attention"}
     _require(not others, f"it has layers of type {', '.join(sorted(others))}")
     causal = all(layer.self_attn.is_causal for layer in decoder.layers)
     _require(causal and getattr(decoder.config, "is_causal", True), "its attention is not causal")

@@ -1,4 +1,4 @@
-"""Undoing rotary position embeddings: side memories and their queries have no positions."""
+"""Undoing and shifting rotary position embeddings."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,15 @@ def unrotate(x: Tensor, rope: Rope) -> Tensor:
     Dividing by cos² + sin² removes both YaRN's scale and the tables' own rounding.
     """
     cos, sin = (table[0, :, None].float() for table in rope)
+    return (_turn(x, cos, -sin) / (cos * cos + sin * sin)).to(x.dtype)
+
+
+def shift(x: Tensor, rope: Rope, direction: int) -> Tensor:
+    """Move `x` by the positions that `rope` stands for: later if `direction` is 1, else -1."""
+    cos, sin = (table[0, :, None].float() for table in rope)
+    return (_turn(x, cos, direction * sin) / torch.hypot(cos, sin)).to(x.dtype)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.float().chunk(2, dim=-1)
-    plain = x.float() * cos + torch.cat([high, -low], dim=-1) * sin
-    return (plain / (cos * cos + sin * sin)).to(x.dtype)
+    return x.float() * cos + torch.cat([-high, low], dim=-1) * sin

@@ -120,8 +120,3 @@ class ChatRequest(_Object):
     def conversation(self) -> list[dict[str, str]]:
         """The messages without the prefix."""
         return [m.plain() for m in self.messages[: -1 if self.continue_final_message else None]]
-
-    @property
-    def sharer_conversation(self) -> list[dict[str, str]]:
-        own = self.sharer_messages
-        return [message.plain() for message in own] if own else self.conversation

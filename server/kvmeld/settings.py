@@ -11,7 +11,7 @@ from kvmeld_adapters.files import read_yaml
 from kvmeld_adapters.references import DEFAULT_ADAPTER, short_name
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
-EngineName = Literal["auto", "embedded"]
+EngineName = Literal["auto", "embedded", "vllm"]
 
 
 class AdapterEntry(Strict):
@@ -41,6 +41,9 @@ class Settings(Strict, coerce_numbers_to_str=True):
     kv_cache_memory: Annotated[ByteSize, Field(gt=0)] | None = None
     max_model_len: PositiveInt | None = None
     eager: bool = False
+    vllm: dict[str, dict[str, Any]] = Field(
+        default_factory=dict
+    )  # engine arguments, by language model
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
@@ -66,6 +69,7 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
         models = [entry.model_dump() for entry in settings.models]
         if config and from_file:
             _anchor_paths(models, config.parent)
+            values["vllm"] = {_anchor(k, config.parent): v for k, v in settings.vllm.items()}
         if model:
             _override(models, model)
         return Settings.model_validate(values | {"models": models})
@@ -74,11 +78,15 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
 
 
 def _anchor_paths(models: list[dict[str, Any]], folder: Path) -> None:
-    """A relative path in the file is looked for beside the file first."""
     for part in (part for entry in models for part in (entry, *entry["adapters"])):
         for key in ("path", "sharer", "receiver"):
-            if part.get(key) and (folder / part[key]).exists():
-                part[key] = str(folder / part[key])
+            if part.get(key):
+                part[key] = _anchor(part[key], folder)
+
+
+def _anchor(reference: str, folder: Path) -> str:
+    """A relative path in the file is looked for beside the file first."""
+    return str(folder / reference) if (folder / reference).exists() else reference
 
 
 def _override(models: list[dict[str, Any]], flags: dict[str, str]) -> None:

@@ -1,7 +1,9 @@
-# A bridge that carries short answers, in under half an hour on two cores.
+# A bridge that carries short answers.
 layers: 6
 max_prompt_tokens: 176
 max_draft_tokens: 64
+evidence_prompt: Answer the question using the information given.
+answer_ratio: 1.0 # it learns to follow the draft, and has nothing to say past its end
 warm_start:
   examples: 600
 stages:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from kvmeld_adapters.chat import with_system
 from kvmeld_adapters.data.rows import Row
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
@@ -31,7 +32,12 @@ class Examples:
         self, recipe: Recipe, rows: Sequence[Row], sharer: LanguageModel, receiver: LanguageModel
     ) -> None:
         self._recipe, self._sharer, self._receiver = recipe, sharer.tokenizer, receiver.tokenizer
-        self._rows = list(rows)
+        self._rows = [
+            row._replace(sharer_messages=with_system(row.sharer_messages, recipe.evidence_prompt))
+            if row.sharer_messages != row.messages
+            else row
+            for row in rows
+        ]
         random.Random(recipe.seed).shuffle(self._rows)
         self._used: set[int] = set()
         self.skipped: set[int] = set()

@@ -37,6 +37,8 @@ class Recipe(Strict):
     layers: PositiveInt = 4
     max_prompt_tokens: PositiveInt = 1024
     max_draft_tokens: PositiveInt = 64
+    evidence_prompt: str | None = None
+    answer_ratio: float | None = Field(None, gt=0, le=100)
     warm_start: WarmStart = WarmStart()
     stages: list[Stage] = Field(min_length=1)
 

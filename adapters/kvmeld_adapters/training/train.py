@@ -61,6 +61,8 @@ def train(
         receiver=receiver.spec,
         layer_map=dict(zip(*layers, strict=True)),
         max_draft_tokens=recipe.max_draft_tokens,
+        evidence_prompt=recipe.evidence_prompt,
+        answer_ratio=recipe.answer_ratio,
         temperature=0,
     )
     bridge = Bridge(config).to(device)

@@ -51,7 +51,7 @@ class Plain:
             return self._c2c(request, request.max_tokens)
         if method == "sharer_only":
             tokenizer = self.pair.links[0].sharer.tokenizer
-            ids = tokenizer.render(request.sharer_conversation, request.prefix).ids
+            ids = tokenizer.render(self.pair.sharer_conversation(request), request.prefix).ids
             return self._generate(self.sharers[0], ids, request.max_tokens)
         ids = self.pair.receiver.tokenizer.render(request.conversation, request.prefix).ids
         with ExitStack() as hooks:
@@ -111,7 +111,7 @@ class Plain:
         """Draft, encode the draft in a second pass, and make the receiver read it."""
         assert self.pair.bridge
         sharer, bridge, model = self.pair.bridge.sharer, self.pair.bridge.adapter, self.sharers[0]
-        prompt = sharer.tokenizer.render(request.sharer_conversation).ids
+        prompt = sharer.tokenizer.render(self.pair.sharer_conversation(request)).ids
         penalize = RepetitionPenaltyLogitsProcessor(
             float(sharer.generation.repetition_penalty or 1)
         )

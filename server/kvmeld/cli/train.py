@@ -20,7 +20,8 @@ def train(
 ) -> None:
     """Train a Draft-KV bridge. Repeat the command to resume an interrupted run."""
     from kvmeld.console import progress
-    from kvmeld.engines.embedded.engine import EmbeddedEngine, EngineOptions
+    from kvmeld.engines.embedded.engine import EmbeddedEngine
+    from kvmeld.engines.options import EngineOptions
     from kvmeld.methods.drafts import BatchedSharer
     from kvmeld_adapters.models import LanguageModel, pick_device, pick_dtype
     from kvmeld_adapters.training.recipe import load_recipe

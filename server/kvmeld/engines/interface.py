@@ -32,6 +32,16 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int | None = None
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_p == 0
+
+    def finish(self, token: int, count: int) -> Finish | None:
+        """Why sampling ends with `token`, the job's `count`-th, if it does."""
+        if token in self.stop_ids:
+            return "stop"
+        return "length" if count == self.max_tokens else None
+
 
 class Capture(NamedTuple):
     """KV to return, from token `start` to the job's end. The last sampled token is included."""
@@ -47,6 +57,12 @@ class SideMemory(NamedTuple):
     layers: list[int]
     kv: Tensor
 
+    def spread(self, layers: list[int]) -> Tensor:
+        """Its KV for all of a model's side layers. At other bridges' layers, zeros add nothing."""
+        kv = self.kv.new_zeros(len(layers), *self.kv.shape[1:])
+        kv[[layers.index(layer) for layer in self.layers]] = self.kv
+        return kv
+
 
 @dataclass(frozen=True)
 class Job:
@@ -59,6 +75,10 @@ class Job:
     capture: Capture | None = None
     score: Sequence[int] = ()  # tokens whose raw logits to return with each sampled token
 
+    @property
+    def most_tokens(self) -> int:
+        return len(self.ids) + (self.sampling.max_tokens if self.sampling else 0)
+
 
 class Output(NamedTuple):
     """A job's progress. The last output has `finish`, and `kv` if the job captures."""
@@ -68,6 +88,10 @@ class Output(NamedTuple):
     kv: Tensor | None = None
     scores: list[float] | None = None
     queued: float = 0.0  # seconds spent waiting for pages since the previous output
+
+
+class EngineStoppedError(RuntimeError):
+    """The engine can run no more jobs."""
 
 
 class Engine(Protocol):
@@ -86,3 +110,6 @@ class Engine(Protocol):
 
     def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Run a job beside all others. Closing the generator cancels it and frees its pages."""
+
+    def close(self) -> None:
+        """Stop any processes that the engine started."""

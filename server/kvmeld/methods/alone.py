@@ -11,7 +11,8 @@ async def receiver_only(turn: Turn) -> Job:
 
 
 async def sharer_only(turn: Turn) -> Job:
-    return await _alone(turn, turn.pair.links[0].sharer, turn.request.sharer_conversation)
+    pair = turn.pair
+    return await _alone(turn, pair.links[0].sharer, pair.sharer_conversation(turn.request))
 
 
 async def _alone(turn: Turn, model: LanguageModel, messages: Messages) -> Job:

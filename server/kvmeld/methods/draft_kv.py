@@ -12,12 +12,11 @@ async def draft_kv(turn: Turn) -> Job:
     assert link
     sharer, bridge = link.sharer, link.adapter
 
-    prompt = turn.render(sharer, request.sharer_conversation).ids
-    cap = turn.room(sharer, len(prompt), request.max_draft_tokens)
-    if request.max_draft_tokens is None:
-        cap = min(cap, bridge.config.max_draft_tokens)
+    prompt = turn.render(sharer, turn.pair.sharer_conversation(request)).ids
+    cap = turn.room(sharer, len(prompt), request.max_draft_tokens, bridge.config.max_draft_tokens)
     ids = turn.render(receiver, request.conversation, request.prefix).ids
-    answer = turn.answer_job(receiver, ids, side=cap)
+    usual = round(cap * (bridge.config.answer_ratio or 0))
+    answer = turn.answer_job(receiver, ids, side=cap, default_tokens=usual)
     await turn.admit(
         turn.kv_bytes(sharer, len(bridge.sharer_layers), cap)
         + turn.kv_bytes(receiver, len(bridge.receiver_layers), cap)

@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 
 import torch
 
-from kvmeld.request import Method
+from kvmeld.request import ChatRequest, Method
 from kvmeld.settings import AdapterEntry, ModelEntry
 from kvmeld_adapters.c2c.alignment import Aligner, same_vocabulary
 from kvmeld_adapters.c2c.fuser import Fuser
+from kvmeld_adapters.chat import Messages, with_system
 from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError
@@ -44,6 +45,12 @@ class Pair:
     @property
     def methods(self) -> list[Method]:
         return ["draft_kv" if self.bridge else "c2c", "receiver_only", "sharer_only"]
+
+    def sharer_conversation(self, request: ChatRequest) -> Messages:
+        if not request.sharer_messages:
+            return request.conversation
+        system = self.bridge.adapter.config.evidence_prompt if self.bridge else None
+        return with_system([message.plain() for message in request.sharer_messages], system)
 
 
 def side_layers(pairs: Iterable[Pair]) -> dict[LanguageModel, set[int]]:

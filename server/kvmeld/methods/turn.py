@@ -53,15 +53,17 @@ class Turn:
             raise RequestError(f"the prompt of {model.name} is empty", "messages")
         return prompt
 
-    def room(self, model: LanguageModel, used: int, wanted: int | None, side: int = 0) -> int:
-        """How many tokens `model` may write after `used`: all that fit, unless some are wanted."""
+    def room(
+        self, model: LanguageModel, used: int, wanted: int | None, default: int = 0, side: int = 0
+    ) -> int:
+        """How many tokens `model` may write after `used`. A `default` shrinks to fit; 0 is all."""
         limit = min(self.engine.context(model), self.engine.capacity(model) - side)
         if used + (1 if wanted is None else wanted) > limit:
             beside = f" beside a draft of {side}" if limit < self.engine.context(model) else ""
             more = f" and {wanted} more were asked for" if wanted else ""
             holds = f"{model.name} holds {max(limit, 0)} tokens{beside}"
             raise too_long(f"{holds}, but its prompt has {used}{more}")
-        return limit - used if wanted is None else wanted
+        return min(limit - used, default or limit) if wanted is None else wanted
 
     def answer_job(
         self,
@@ -69,6 +71,7 @@ class Turn:
         ids: Sequence[int],
         positions: Sequence[int] | None = None,
         side: int = 0,
+        default_tokens: int = 0,
     ) -> Job:
         """The job that writes the answer, leaving room for a side memory of `side` tokens."""
         request, generation = self.request, model.generation
@@ -80,10 +83,11 @@ class Turn:
             return setting(name, getattr(generation, name), default)
 
         used = positions[-1] + 1 if positions else len(ids)
+        wanted = request.max_completion_tokens or request.max_tokens
         own_temperature = generation.temperature if generation.do_sample else 0.0
         adapter_temperature = self.pair.links[0].adapter.config.temperature
         sampling = Sampling(
-            self.room(model, used, request.max_completion_tokens or request.max_tokens, side),
+            self.room(model, used, wanted, default_tokens, side),
             stop_ids=frozenset() if request.ignore_eos else model.end_ids,
             temperature=setting("temperature", adapter_temperature, own_temperature, 1.0),
             top_k=max(sampled("top_k", 0), 0),
@@ -95,7 +99,7 @@ class Turn:
         return Job(model, ids, sampling, positions)
 
     def kv_bytes(self, model: LanguageModel, layers: int, tokens: int) -> int:
-        return 2 * layers * tokens * model.shape.width * self.engine.dtype.itemsize
+        return tokens * model.kv_bytes(self.engine.dtype, layers)
 
     async def admit(self, kv_bytes: int = 0) -> None:
         """Wait for a turn, and for room to keep `kv_bytes` between jobs until the request ends."""

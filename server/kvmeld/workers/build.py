@@ -1,30 +1,66 @@
 """From settings to a running service."""
 
 import logging
+from importlib.util import find_spec
 
-from kvmeld.engines.embedded.engine import EmbeddedEngine, EngineOptions
-from kvmeld.methods.pair import load_pairs, side_layers
+from kvmeld.engines.embedded.engine import EmbeddedEngine
+from kvmeld.engines.interface import Engine
+from kvmeld.engines.options import EngineOptions
+from kvmeld.engines.vllm.engine import VllmEngine, require_exact_gaps
+from kvmeld.methods.pair import Pair, load_pairs, side_layers
 from kvmeld.methods.service import Service
 from kvmeld.settings import Settings
+from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import pick_device, pick_dtype
 
 log = logging.getLogger(__name__)
 
 
-def build_service(settings: Settings) -> Service:
+async def build_service(settings: Settings) -> Service:
     device = pick_device(settings.device)
-    dtype = pick_dtype(settings.dtype, device)
-    log.info("Using the embedded engine on %s in %s", device, str(dtype).removeprefix("torch."))
-    pairs = load_pairs(settings.models, device, dtype)
     options = EngineOptions(
         device,
-        dtype,
+        pick_dtype(settings.dtype, device),
         kv_cache_bytes=settings.kv_cache_memory,
         max_model_len=settings.max_model_len,
         max_running=settings.max_running,
         compile=not settings.eager,
     )
-    engine = EmbeddedEngine(side_layers(pairs), options)
-    for model in engine.runners:
+    name = pick_engine(settings, gpu=device.type == "cuda")
+    log.info(
+        "Using the %s engine on %s in %s", name, device, str(options.dtype).removeprefix("torch.")
+    )
+    pairs = load_pairs(settings.models, device, options.dtype)
+    layers = side_layers(pairs)
+    engine: Engine
+    if name == "vllm":
+        _check_alignments(pairs)
+        engine = await VllmEngine.start(layers, options, settings.vllm)
+    else:
+        engine = EmbeddedEngine(layers, options)
+    for model in layers:
         log.info("%s holds %d tokens a request", model.name, engine.context(model))
     return Service(pairs, engine, settings.max_running, settings.max_waiting)
+
+
+def pick_engine(settings: Settings, gpu: bool) -> str:
+    installed = find_spec("vllm") is not None
+    name = (
+        settings.engine
+        if settings.engine != "auto"
+        else "vllm"
+        if installed and gpu
+        else "embedded"
+    )
+    if name == "vllm" and not installed:
+        raise InputError("vLLM is not installed: install kvmeld with its `vllm` extra")
+    if name != "vllm" and settings.vllm:
+        raise InputError("the settings under `vllm` would be ignored: give --engine vllm")
+    return name
+
+
+def _check_alignments(pairs: list[Pair]) -> None:
+    for pair in pairs:
+        if pair.aligner:
+            require_exact_gaps(pair.receiver)
+            require_exact_gaps(pair.fusers[0].sharer)

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -16,6 +18,7 @@ from kvmeld_adapters.errors import InputError
 
 # Huge pages spare the TLB: a large model's weights stream from CPU memory much faster.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_CLOSING_SECONDS = 15
 
 
 class WorkerStoppedError(RuntimeError):
@@ -50,9 +53,8 @@ class Worker:
             self._channel = None
             for inbox in self._inboxes.values():
                 inbox.put_nowait(RequestError("the worker stopped", status=503))
-            process.kill()
-            process.communicate()
             await channel.close()
+            _stop(process, _CLOSING_SECONDS if self.started.is_set() else 0)
         raise WorkerStoppedError(f"the worker stopped with status {process.returncode}")
 
     async def _relay(self, channel: Channel) -> None:
@@ -104,6 +106,15 @@ class Worker:
             self.release(key)
         assert isinstance(load, Load)
         return load
+
+
+def _stop(process: subprocess.Popen[bytes], patience: float) -> None:
+    """Let the worker close its engine, then end whatever is left of its process group."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
 
 
 def _cancelled() -> RequestError:

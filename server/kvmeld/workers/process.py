@@ -8,12 +8,14 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
 from functools import partial
 
 from kvmeld.console import show_logs
+from kvmeld.engines.interface import EngineStoppedError
 from kvmeld.events import RequestError
 from kvmeld.methods.service import Service
 from kvmeld.request import ChatRequest
@@ -29,7 +31,7 @@ async def _serve(end: socket.socket) -> None:
     messages = aiter(channel)
     (settings,) = await anext(messages)
     try:
-        service = build_service(settings)
+        service = await build_service(settings)
     except InputError as error:
         channel.send(error)
         return await channel.close()
@@ -46,6 +48,7 @@ async def _serve(end: socket.socket) -> None:
             tasks[key].add_done_callback(partial(tasks.pop, key))
         elif key in tasks:
             tasks[key].cancel()
+    service.engine.close()
 
 
 async def _answer(service: Service, channel: Channel, key: int, request: ChatRequest) -> None:
@@ -53,6 +56,9 @@ async def _answer(service: Service, channel: Channel, key: int, request: ChatReq
         await service.answer(request, partial(channel.send, key))
     except RequestError as error:
         channel.send(key, error)
+    except EngineStoppedError as error:
+        log.error("Stopping: %s", error)
+        await channel.close()  # which ends every request, and this process
     except Exception as error:
         log.exception("A request failed")
         channel.send(key, RequestError(f"the worker raised {type(error).__name__}", status=500))
@@ -60,7 +66,7 @@ async def _answer(service: Service, channel: Channel, key: int, request: ChatReq
 
 def _exit_with_parent() -> None:
     os.read(0, 1)  # returns when the parent's end of the pipe closes, however it ended
-    os._exit(0)
+    os.killpg(0, signal.SIGKILL)  # with any processes that the engine started
 
 
 if __name__ == "__main__":

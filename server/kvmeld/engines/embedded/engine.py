@@ -3,8 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Collection, Mapping
-from dataclasses import dataclass
-from importlib import import_module
 
 import torch
 
@@ -15,28 +13,17 @@ from kvmeld.engines.embedded.paged_model import PagedModel
 from kvmeld.engines.embedded.runner import Runner
 from kvmeld.engines.embedded.scheduler import Scheduler
 from kvmeld.engines.interface import Capture, Job, Output, Sampling, SideMemory
-from kvmeld_adapters.errors import InputError
+from kvmeld.engines.options import CPU_KV_BYTES, EngineOptions, too_little_memory
 from kvmeld_adapters.models import LanguageModel
+from kvmeld_kernels.aot import CompileError
 from kvmeld_kernels.linear import freeze_linears
+from kvmeld_kernels.paged import kernels_for
 
 log = logging.getLogger(__name__)
 
 _ARENA_SHARE = 0.25
-_CPU_KV_BYTES = 4 * 2**30
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
 _MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
-
-
-@dataclass(frozen=True)
-class EngineOptions:
-    device: torch.device
-    dtype: torch.dtype
-    kv_cache_bytes: int | None = None  # pages of all models, and the arena
-    max_model_len: int | None = None
-    max_running: int = 64  # the largest batch that gets a CUDA graph
-    page_size: int = 16
-    step_tokens: int | None = None  # the most tokens that a model computes in one step
-    compile: bool = True
 
 
 class EmbeddedEngine:
@@ -57,7 +44,7 @@ class EmbeddedEngine:
             freeze_linears(decoders[model].model)
 
         pages = self._share_out_memory(side_layers)
-        kernels = import_module("kvmeld_kernels.paged_triton" if cuda else "kvmeld_kernels.paged")
+        kernels = kernels_for(self.device)
         step_tokens = options.step_tokens or (4096 if cuda else 256)
         self.runners = {
             model: Runner(
@@ -86,8 +73,7 @@ class EmbeddedEngine:
         return max(self.arena.used / self.arena.total, *pools)
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
-        tokens = len(job.ids) + (job.sampling.max_tokens if job.sampling else 0)
-        if tokens + (job.side.kv.shape[2] if job.side else 0) > self.capacity(job.model):
+        if job.most_tokens + (job.side.kv.shape[2] if job.side else 0) > self.capacity(job.model):
             raise ValueError(f"the job can never fit in the KV pages of {job.model.name}")
         runner = self.runners[job.model]
         sequence = runner.add(job)
@@ -105,6 +91,9 @@ class EmbeddedEngine:
         finally:
             runner.remove(sequence)
 
+    def close(self) -> None:
+        """There is nothing to stop: the stepper ends with the last job."""
+
     async def _step_until_idle(self) -> None:
         while any(runner.outputs for runner in self.runners.values()):
             for runner in self.runners.values():
@@ -117,18 +106,15 @@ class EmbeddedEngine:
 
     def _share_out_memory(self, models: Collection[LanguageModel]) -> int:
         """Set up the arena, and return how many pages each model gets: the same for all."""
-        total = self.options.kv_cache_bytes or _CPU_KV_BYTES
+        total = self.options.kv_cache_bytes or CPU_KV_BYTES
         if self.device.type == "cuda" and not self.options.kv_cache_bytes:
             torch.cuda.empty_cache()
             total = int(torch.cuda.mem_get_info(self.device)[0] * _CUDA_FREE_SHARE)
         self.arena = Budget(int(total * _ARENA_SHARE))
-        token_bytes = sum(2 * m.shape.layers * m.shape.width for m in models) * self.dtype.itemsize
+        token_bytes = sum(model.kv_bytes(self.dtype) for model in models)
         pages = (total - self.arena.total) // (token_bytes * self.options.page_size)
         if (pages - 2) * self.options.page_size < 32:
-            raise InputError(
-                f"{total} bytes of KV memory are too few: each token takes {token_bytes}. "
-                "Raise --kv-cache-memory."
-            )
+            raise too_little_memory(total, token_bytes)
         return min(pages, _MOST_PAGES)
 
     def _compile(self, model: LanguageModel) -> None:
@@ -142,9 +128,8 @@ class EmbeddedEngine:
             return
         try:
             runner.decode = CompiledDecode(runner.model)
-        except Exception as error:  # usually, that there is no C++ compiler
-            reason = str(error).strip().partition("\n")[0]
-            log.warning("%s will decode uncompiled, and more slowly: %s", model.name, reason)
+        except CompileError as error:
+            log.warning("%s will decode uncompiled, and more slowly: %s", model.name, error)
 
     @torch.inference_mode()
     def _warm_up(self, model: LanguageModel) -> None:

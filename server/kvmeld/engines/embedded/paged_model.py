@@ -39,16 +39,10 @@ class PagedModel:
             self.pool[:, slots // size, :, :, slots % size] = resume.movedim(2, 0)
         if side is not None:
             slots = self._slots(sequence.side_pages, 0, sequence.side_length)
-            given = dict(zip(side.layers, side.kv, strict=True))
-            for layer in self.side_layers:
-                if layer in given:
-                    keys, values = given.pop(layer)
-                    keys = self.decoder.norm_keys(layer, keys)
-                    self.kernels.write_kv(self.caches[layer], slots, keys, values)
-                else:  # another bridge's layer: zero values add exactly nothing
-                    self.caches[layer][sequence.side_pages] = 0
-            if given:
-                raise ValueError(f"layers {sorted(given)} were not set up to read a side memory")
+            memory = side.spread(self.side_layers)
+            for layer, (keys, values) in zip(self.side_layers, memory, strict=True):
+                keys = self.decoder.norm_keys(layer, keys)
+                self.kernels.write_kv(self.caches[layer], slots, keys, values)
 
     def forward(self, batch: Batch) -> Tensor:
         def run_layer(index: int, hidden: Tensor, rope: Rope) -> Tensor:

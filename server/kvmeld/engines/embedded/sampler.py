@@ -6,8 +6,6 @@ from torch import Tensor
 from kvmeld.engines.embedded.scheduler import Sequence
 from kvmeld.engines.interface import Sampling
 
-_GREEDY_BELOW = 1e-5
-
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     logits = logits.to(torch.float32, copy=True)
@@ -19,7 +17,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
             seen = torch.tensor(list(set(sequence.tokens)), device=logits.device)
             scores = logits[row, seen]
             logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-        if sampling.temperature >= _GREEDY_BELOW:
+        if not sampling.greedy:
             random_rows[row] = sampling
     tokens = logits.argmax(-1)
     for filtered in (False, True):  # only top-k and top-p pay for a sort

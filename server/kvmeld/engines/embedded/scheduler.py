@@ -34,10 +34,7 @@ class Sequence:
         assert self.job.sampling
         self.tokens.append(token)
         self.positions.append(self.positions[-1] + 1)
-        if token in self.job.sampling.stop_ids:
-            self.finish = "stop"
-        elif len(self.tokens) - len(self.job.ids) == self.job.sampling.max_tokens:
-            self.finish = "length"
+        self.finish = self.job.sampling.finish(token, len(self.tokens) - len(self.job.ids))
 
 
 class Chunk(NamedTuple):
@@ -58,6 +55,7 @@ class Scheduler:
         self.free = list(range(pages - 1, SCRATCH_PAGE, -1))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
 
     def schedule(self) -> tuple[list[Sequence], list[Chunk]]:
         """Return the sequences whose pages are new, and the chunks of the next step."""
@@ -96,6 +94,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
+        self.preemptions += 1
         sequence.waiting_since = time.perf_counter()
         self.waiting.appendleft(sequence)
 

@@ -1,0 +1,1 @@
+"""The engine on unmodified vLLM. Importing `engine.py` does not import vLLM."""

@@ -1,0 +1,218 @@
+"""One model on one vLLM engine: turns jobs into vLLM's requests, and its outputs into ours."""
+
+import asyncio
+import pickle
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.executor import Executor
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from kvmeld.engines.interface import EngineStoppedError, Finish, Job, Output, Sampling
+from kvmeld.engines.vllm.arena import SharedArena, rope_at
+from kvmeld.engines.vllm.instructions import Instructions, Region
+from kvmeld_adapters.models import LanguageModel
+from kvmeld_kernels.rope import shift, unrotate
+
+
+class _Stats(StatLoggerBase):
+    usage, preemptions = 0.0, 0
+
+    def __init__(self) -> None:
+        pass
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler_stats:
+            self.usage = scheduler_stats.kv_cache_usage
+        if iteration_stats:
+            self.preemptions += iteration_stats.num_preempted_reqs
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class Client:
+    arena: SharedArena
+
+    def __init__(self, model: LanguageModel, config: Any, side_layers: list[int]) -> None:
+        self.model, self.side_layers, self.stats = model, side_layers, _Stats()
+        loggers = [lambda *args, **kwargs: self.stats]
+        self.llm = AsyncLLM(config, Executor.get_class(config), False, stat_loggers=loggers)
+        # vLLM's last position goes to the step that gives a draft's last token its KV.
+        self.context: int = config.model_config.max_model_len - 1
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    async def attach(self, pages: int, device: torch.device, compile: bool) -> None:
+        handles = await self.llm.collective_rpc(
+            "kvmeld_attach", args=(pages, self.side_layers, compile)
+        )
+        shards = [pickle.loads(handle) for handle in handles]
+        layers, heads, head_dim = self.model.shape
+        _, _, own_heads, _, own_dim = shards[0].arena.shape
+        found = len(shards[0].rope_tables), own_heads, own_dim
+        if found != (layers, max(heads // len(shards), 1), head_dim):
+            raise ValueError(f"vLLM's layers, KV heads and head size are {found} on each rank")
+        self.arena = SharedArena(shards, heads, device)
+
+    def usage(self) -> float:
+        ranges = self.arena.ranges
+        return max(self.stats.usage, sum(map(len, ranges.held)) / ranges.pages)
+
+    async def run(self, job: Job) -> AsyncGenerator[Output, None]:
+        started = time.perf_counter()
+        pages = await self.arena.ranges.allocate(self._lay_out(job, 0)[1])
+        queued = time.perf_counter() - started
+        instructions, _ = self._lay_out(job, pages.start)
+        finish: Finish | None = None if job.sampling else "length"
+        count = 0
+        async with self._submit(job, instructions, pages) as results, aclosing(results):
+            async for token, scores, waited in results:
+                queued += waited
+                if finish:  # this token is unwanted: its step gave the previous one its KV
+                    kv = self._read(job, instructions, count) if job.capture else None
+                    yield Output(finish=finish, kv=kv, queued=queued)
+                    return
+                assert job.sampling
+                count += 1
+                finish = job.sampling.finish(token, count)
+                yield Output(token, None if job.capture else finish, scores=scores, queued=queued)
+                queued = 0.0
+                if finish and not job.capture:
+                    return
+        raise RuntimeError(f"vLLM ended a request on {self.model.name} early")
+
+    def _lay_out(self, job: Job, page: int) -> tuple[Instructions, int]:
+        """Place the job's KV from `page` on. Returns the first page past it, too."""
+
+        def place(layers: list[int], start: int, end: int) -> Region:
+            nonlocal page
+            region = Region(page, layers, start, end)
+            page = region.pages.stop
+            return region
+
+        resume = side = capture = None
+        if job.resume is not None:
+            resume = place(list(range(len(job.resume))), 0, job.resume.shape[2])
+        if job.side:
+            side = place(self.side_layers, 0, job.side.kv.shape[2])
+        if job.capture:
+            capture = place(job.capture.layers, job.capture.start, job.most_tokens)
+        gaps = _gaps(job)
+        lags = [lag for i, p in enumerate(job.positions or ()) if (lag := i + gaps - p)]
+        stop_ids = list(job.sampling.stop_ids) if job.sampling and capture else []
+        return Instructions(resume, side, capture, lags, stop_ids), page
+
+    @torch.inference_mode()
+    def _write(self, job: Job, instructions: Instructions) -> None:
+        if instructions.resume and job.resume is not None:
+            layers = instructions.resume.layers
+            self.arena.write(instructions.resume, self._shifted(job.resume, layers, _gaps(job), -1))
+        if instructions.side and job.side:
+            self.arena.write(instructions.side, job.side.spread(self.side_layers))
+
+    @torch.inference_mode()
+    def _read(self, job: Job, instructions: Instructions, sampled: int) -> Tensor:
+        assert instructions.capture and job.capture
+        region = instructions.capture._replace(end=len(job.ids) + sampled)
+        kv = self._shifted(self.arena.read(region), region.layers, _gaps(job), 1)
+        if not job.capture.rope:
+            given = list(job.positions or range(len(job.ids)))
+            positions = [*given, *range(given[-1] + 1, given[-1] + 1 + sampled)][region.start :]
+            where = torch.tensor(positions, dtype=torch.long, device=kv.device)
+            for keys, layer in zip(kv[:, 0], region.layers, strict=True):
+                keys.copy_(unrotate(keys, rope_at(self.arena.rope_tables[layer], where)))
+        return kv
+
+    def _shifted(self, kv: Tensor, layers: list[int], gaps: int, direction: int) -> Tensor:
+        if gaps:
+            kv, distance = kv.clone(), torch.tensor([gaps], device=kv.device)
+            for keys, layer in zip(kv[:, 0], layers, strict=True):
+                keys.copy_(shift(keys, rope_at(self.arena.rope_tables[layer], distance), direction))
+        return kv
+
+    @asynccontextmanager
+    async def _submit(
+        self, job: Job, instructions: Instructions, pages: range
+    ) -> AsyncIterator[AsyncGenerator[tuple[int, list[float] | None, float], None]]:
+        """However the block ends, vLLM drops the request, and only then are `pages` freed."""
+        adding = None
+        try:
+            self._write(job, instructions)
+            name = uuid.uuid4().hex
+            # KV that was resumed, moved or computed under a side memory is this job's alone.
+            private = instructions.resume or instructions.side or instructions.lags
+            prompt = tokens_input(list(job.ids), cache_salt=name if private else None)
+            params = _params(job, instructions)
+            adding = asyncio.ensure_future(self.llm.add_request(name, prompt, params))
+            yield _results(await asyncio.shield(adding), job)
+        except EngineDeadError as error:
+            raise EngineStoppedError(f"the vLLM engine of {self.model.name} has stopped") from error
+        finally:
+            self._retiring.add(task := asyncio.create_task(self._retire(adding, pages)))
+            task.add_done_callback(self._retiring.discard)
+
+    async def _retire(self, adding: "asyncio.Future[Any] | None", pages: range) -> None:
+        with suppress(Exception):  # a request that was refused, or whose engine died, holds nothing
+            if adding:
+                await self.llm.abort((await adding).request_id, internal=True)
+                if pages:
+                    await self.llm.collective_rpc("kvmeld_fence")
+        self.arena.ranges.free(pages)
+
+
+def _gaps(job: Job) -> int:
+    return job.positions[-1] + 1 - len(job.ids) if job.positions else 0
+
+
+def _params(job: Job, instructions: Instructions) -> Any:
+    sampling = job.sampling or Sampling(0)
+    few_scores = 0 < len(job.score) <= MAX_LOGPROB_TOKEN_IDS
+    capture = job.capture
+    return SamplingParams(
+        max_tokens=sampling.max_tokens + bool(capture or not job.sampling),
+        stop_token_ids=[] if capture else list(sampling.stop_ids),
+        ignore_eos=True,
+        temperature=0.0 if sampling.greedy else sampling.temperature,
+        top_k=min(sampling.top_k, job.model.config.vocab_size),
+        top_p=sampling.top_p or 1.0,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is no seed
+        logprob_token_ids=list(job.score) if few_scores else None,
+        logprobs=-1 if job.score and not few_scores else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        # Tokens found in the prefix cache never pass the hook.
+        skip_reading_prefix_cache=bool(
+            capture and capture.start < len(job.ids) and job.resume is None
+        ),
+        extra_args={"kv_transfer_params": instructions.to_params()} if any(instructions) else None,
+    )
+
+
+async def _results(
+    collector: Any, job: Job
+) -> AsyncGenerator[tuple[int, list[float] | None, float], None]:
+    """Each token, its scores, and, with the first, the seconds that it waited in vLLM's queue."""
+    waited = None
+    while True:
+        result = collector.get_nowait() or await collector.get()
+        if waited is None:
+            waited = max(result.metrics.scheduled_ts - result.metrics.queued_ts, 0.0)
+        (output,) = result.outputs
+        for index, token in enumerate(output.token_ids):
+            scores = [output.logprobs[index][i].logprob for i in job.score] or None
+            yield token, scores, waited
+            waited = 0.0
+        if result.finished:
+            return

@@ -1,0 +1,106 @@
+"""Starts one vLLM engine for each model, in its own process, and routes jobs to them."""
+
+import logging
+from collections.abc import AsyncGenerator, Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from kvmeld.engines.budget import Budget
+from kvmeld.engines.interface import Job, Output
+from kvmeld.engines.options import EngineOptions
+from kvmeld.engines.vllm import arguments
+from kvmeld.engines.vllm.memory import share_out
+from kvmeld.engines.vllm.self_check import self_check
+from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.models import LanguageModel
+from kvmeld_kernels.hook import sliding_windows
+
+if TYPE_CHECKING:
+    from kvmeld.engines.vllm.client import Client
+
+log = logging.getLogger(__name__)
+
+
+def require_exact_gaps(model: LanguageModel) -> None:
+    """vLLM measures a sliding window in tokens, and aligned C2C measures it in positions."""
+    if any(sliding_windows(model.config)):
+        raise InputError(
+            f"vLLM cannot serve a fuser with token alignment exactly on {model.name}, "
+            "which has sliding windows: give --engine embedded"
+        )
+
+
+class VllmEngine:
+    """Implements `engines.interface.Engine`. It belongs to the event loop that started it."""
+
+    def __init__(self, options: EngineOptions, arena_bytes: int) -> None:
+        self.device, self.dtype, self.arena = options.device, options.dtype, Budget(arena_bytes)
+        self.clients: dict[LanguageModel, Client] = {}
+
+    @classmethod
+    async def start(
+        cls,
+        side_layers: Mapping[LanguageModel, Collection[int]],
+        options: EngineOptions,
+        by_name: Mapping[str, dict[str, Any]],
+    ) -> Self:
+        """`by_name` holds users' engine arguments, keyed by a model's Hub name or folder."""
+        given = _match(by_name, side_layers)
+        arena_bytes, allowances = share_out(given, options)
+        arguments.prepare(options)
+        from kvmeld.engines.vllm.client import Client
+
+        configs = {}
+        for model, allowance in allowances.items():  # all of them, before any slow start
+            try:
+                configs[model] = arguments.engine_config(model, options, allowance, given[model])
+            except InputError as error:
+                raise InputError(f"{model.name}: {error}") from error
+        engine = cls(options, arena_bytes)
+        with ExitStack() as on_failure:
+            on_failure.callback(engine.close)
+            for model, config in configs.items():
+                log.info("Starting vLLM for %s", model.name)
+                layers = sorted(side_layers[model])
+                try:
+                    client = engine.clients[model] = Client(model, config, layers)
+                    await client.attach(
+                        allowances[model].arena_pages, engine.device, options.compile
+                    )
+                    await self_check(client.run, model, layers)
+                except Exception as error:  # errors from vLLM's processes arrive untyped
+                    raise InputError(f"{model.name} cannot be served on vLLM: {error}") from error
+            on_failure.pop_all()
+        return engine
+
+    def context(self, model: LanguageModel) -> int:
+        return self.clients[model].context
+
+    def capacity(self, model: LanguageModel) -> int:
+        return 2**62  # a side memory lies in the arena, and takes no blocks
+
+    def usage(self) -> float:
+        own = self.arena.used / self.arena.total
+        return max(own, *(client.usage() for client in self.clients.values()))
+
+    def run(self, job: Job) -> AsyncGenerator[Output, None]:
+        return self.clients[job.model].run(job)
+
+    def close(self) -> None:
+        for client in self.clients.values():
+            client.llm.shutdown()
+
+
+def _match(
+    by_name: Mapping[str, dict[str, Any]], models: Collection[LanguageModel]
+) -> dict[LanguageModel, dict[str, Any]]:
+    given: dict[LanguageModel, dict[str, Any]] = {model: {} for model in models}
+    for name, values in by_name.items():
+        folder = Path(name).expanduser().resolve()
+        named = [m for m in models if name in (m.name, m.spec.reference) or folder == m.folder]
+        if not named:
+            served = ", ".join(model.name for model in models)
+            raise InputError(f"`vllm` has arguments for {name}, but the models are {served}")
+        given |= {model: {k.replace("-", "_"): v for k, v in values.items()} for model in named}
+    return given

@@ -1,0 +1,113 @@
+"""What is particular to the embedded engine: its pages, its compiler and its step."""
+
+import asyncio
+import logging
+
+import pytest
+import torch
+
+from kvmeld.engines.embedded.compiled import CompiledDecode
+from kvmeld.engines.embedded.graphs import GraphedDecode
+from kvmeld.engines.embedded.scheduler import Scheduler
+from support import (
+    CASES,
+    DEVICE,
+    ask,
+    ask_all,
+    assert_idle,
+    body_for,
+    check_case,
+    check_together,
+    entry_for,
+    greedy_of,
+    make_service,
+    run,
+)
+
+BRIDGED, FUSED = CASES["qwen3_to_qwen2_cap"], CASES["aligned_multi_turn"]
+ENTRIES = [entry_for(case) for case in CASES.values()]
+
+
+@pytest.fixture(scope="module")
+def service():
+    return make_service([entry_for(BRIDGED), entry_for(FUSED)])
+
+
+def check_all_together(service):
+    for runner in service.engine.runners.values():
+        runner.model.pool.fill_(torch.nan)  # nothing may read what it has not written
+    check_together(service, list(CASES.values()))
+
+
+@pytest.mark.parametrize(("page_size", "step_tokens"), [(16, 4096), (1, 7), (4, 1), (3, 64)])
+def test_any_page_and_chunk_size(page_size, step_tokens):
+    check_all_together(make_service(ENTRIES, page_size=page_size, step_tokens=step_tokens))
+
+
+def test_every_kind_of_job_survives_preemption(monkeypatch):
+    preempted, preempt = [], Scheduler._preempt
+
+    def spy(self, sequence):
+        preempted.append(sequence.job)
+        preempt(self, sequence)
+
+    monkeypatch.setattr(Scheduler, "_preempt", spy)
+    service = make_service(ENTRIES, page_size=2)
+    for runner in service.engine.runners.values():
+        runner.scheduler = Scheduler(pages=112, page_size=2, step_tokens=32)
+    check_all_together(service)
+    assert any(job.side for job in preempted)
+    assert any(job.capture for job in preempted)
+    assert any(job.resume is not None for job in preempted)
+
+
+def test_compiled():
+    service = make_service(ENTRIES, compile=True)
+    for runner in service.engine.runners.values():
+        assert isinstance(runner.decode, CompiledDecode | GraphedDecode)
+    check_all_together(service)
+    for case in CASES.values():
+        check_case(case, *ask_all(service, [body_for(case)]))
+
+
+def test_entries_share_their_models(service):
+    assert len(service.engine.runners) == 3
+
+
+@pytest.mark.parametrize("case", [BRIDGED, FUSED], ids=["draft_kv", "c2c"])
+def test_cancelling_at_any_point_frees_everything_at_once(service, case):
+    body = body_for(case) | {"max_draft_tokens": 3, "max_tokens": 3}
+
+    async def cancel_after(turns):
+        task = asyncio.create_task(ask(service, body))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        cancelled = task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        await assert_idle(service)
+        return cancelled
+
+    turns = 0
+    while run(cancel_after(turns)):
+        turns += 1
+    assert turns > 20
+
+
+def test_a_failed_step_fails_its_requests_only(service, monkeypatch):
+    def out_of_memory(batch):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(next(iter(service.engine.runners.values())), "decode", out_of_memory)
+        ask_all(service, [body_for(BRIDGED)])
+    assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU compiles C++")
+def test_it_serves_without_a_compiler(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(logging.getLogger("kvmeld"), "propagate", True)
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        service = make_service([entry_for(BRIDGED)], compile=True)
+    assert "decode uncompiled" in caplog.text
+    assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)
