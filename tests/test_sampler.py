@@ -8,17 +8,16 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvmeld.engines.embedded.sampler import sample
-from kvmeld.engines.embedded.scheduler import Sequence
-from kvmeld.engines.interface import Job, Sampling
+from kvmeld.engines.interface import Sampling
+from kvmeld.engines.sampler import Row, sample
 
 LOGITS = torch.tensor([[0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0]])
 PROMPT = [1, 2]
 
 
 def frequencies(draws=4000, **settings):
-    sequences = [Sequence(Job(None, PROMPT, Sampling(1, seed=s, **settings))) for s in range(draws)]
-    tokens = torch.tensor(sample(LOGITS.expand(draws, -1), sequences))
+    rows = [Row(Sampling(1, seed=s, **settings), PROMPT) for s in range(draws)]
+    tokens = torch.tensor(sample(LOGITS.expand(draws, -1), rows))
     return tokens.bincount(minlength=LOGITS.shape[1]) / draws
 
 
@@ -28,7 +27,6 @@ def frequencies(draws=4000, **settings):
         ({}, []),
         ({"temperature": 0.5}, [TemperatureLogitsWarper(0.5)]),
         ({"top_k": 3}, [TopKLogitsWarper(3)]),
-        ({"top_k": 10**30}, []),
         ({"top_p": 0.7}, [TopPLogitsWarper(0.7)]),
         ({"min_p": 0.3}, [MinPLogitsWarper(0.3)]),
         ({"top_k": 3, "top_p": 0.75}, [TopKLogitsWarper(3), TopPLogitsWarper(0.75)]),

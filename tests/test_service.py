@@ -199,7 +199,7 @@ def test_the_generation_config_supplies_omitted_values(service):
 def test_a_seed_gives_the_same_sample_in_any_company(service):
     body = body_for(BRIDGED) | {"temperature": 1.5}
     (alone,) = ask_all(service, [body | {"seed": -7}])
-    others = [body, body, body | {"seed": 7}, body | {"top_p": 0.9}]
+    others = [body, body, body | {"seed": 7}, body | {"top_p": 0.9, "top_k": 10**30, "min_p": 0.01}]
     mixed, *rest = ask_all(service, [body | {"seed": -7}, *others])
     assert mixed.tokens == alone.tokens
     assert len({tuple(reply.tokens) for reply in [mixed, *rest]}) == 5

@@ -24,7 +24,8 @@ def read(folder: Path) -> Adapter:
     config: BridgeConfig | FuserConfig = TypeAdapter(AdapterConfig).validate_json(text)
     adapter, tensors = empty(config), load_file(folder / WEIGHTS)
     check_tensors(WEIGHTS, tensors, {name: t.shape for name, t in adapter.state_dict().items()})
-    adapter.load_state_dict(tensors, assign=True)
+    # Copies do not change with the file, and multiply faster than its small mapped pages.
+    adapter.load_state_dict({name: t.clone() for name, t in tensors.items()}, assign=True)
     return adapter
 
 

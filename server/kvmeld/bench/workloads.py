@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvmeld.methods.pair import Pair
 from kvmeld_adapters.c2c import layer_maps
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.chat import ChatTokenizer
@@ -30,9 +31,29 @@ class Sizes(NamedTuple):
     max_draft_tokens: int
 
 
-def write_random_fuser(folder: Path, sharer: str, receiver: str, width: int = 1024) -> None:
+HEADING = (
+    "{sharer} -> {receiver}\n"
+    "{prompt_tokens} tokens in, {max_tokens} out; {dtype} on {device}; medians of {requests}"
+)
+
+
+def conditions(
+    pair: Pair, device: torch.device, dtype: torch.dtype, sizes: Sizes, requests: int
+) -> dict[str, Any]:
+    return {
+        "sharer": pair.links[0].sharer.name,
+        "receiver": pair.receiver.name,
+        "device": str(device),
+        "dtype": str(dtype).removeprefix("torch."),
+        "requests": requests,
+        **sizes._asdict(),
+    }
+
+
+def random_fuser(parent: Path, sharer: str | None, receiver: str | None, width: int) -> str:
     """A fuser in the paper's form with every gate open. It costs what a trained one does."""
-    theirs, ours = (open_model(download_model(reference)) for reference in (sharer, receiver))
+    references = sharer or C2C_SHARER, receiver or C2C_RECEIVER
+    theirs, ours = (open_model(download_model(reference)) for reference in references)
     config = FuserConfig(
         sharer=theirs.spec,
         receiver=ours.spec,
@@ -44,7 +65,8 @@ def write_random_fuser(folder: Path, sharer: str, receiver: str, width: int = 10
         torch.manual_seed(0)
         fuser = Fuser(config).to(torch.bfloat16)
     fuser.gate_logit.data.fill_(1)
-    native.write(fuser, make_card(fuser, "## Source\n\nRandom weights."), folder)
+    native.write(fuser, make_card(fuser, "## Source\n\nRandom weights."), parent / "random")
+    return str(parent / "random")
 
 
 def make_request(tokenizer: ChatTokenizer, sizes: Sizes, seed: int) -> dict[str, Any]:

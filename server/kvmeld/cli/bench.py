@@ -3,11 +3,12 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from kvmeld.cli import options
+from kvmeld.settings import EngineName
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.references import DEFAULT_ADAPTER
 
@@ -21,10 +22,14 @@ def bench(
     receiver: options.Model = None,
     prompt_tokens: Annotated[int, Option(min=1)] = 164,
     max_tokens: Annotated[int, Option(min=0, help="0 is 64 for c2c, and 32 for draft_kv.")] = 0,
-    max_draft_tokens: Annotated[int, Option(min=1)] = 64,
+    max_draft_tokens: Annotated[int, Option(min=0, help="0 is 64, or 80 beside vLLM.")] = 0,
     requests: Annotated[int, Option(min=1)] = 3,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    engine: Annotated[EngineName, Option(help="The server's.")] = "auto",
+    beside: Annotated[
+        Literal["plain", "vllm"], Option(help="vllm: a fixed workload, beside stock vLLM.")
+    ] = "plain",
     out: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
 ) -> None:
     """Time requests over HTTP beside the plain transformers baseline.
@@ -33,39 +38,28 @@ def bench(
     """
     if adapter and method:
         raise InputError("an adapter has one method: give ADAPTER or --method, not both")
+    if beside == "vllm" and (adapter or method or max_tokens or engine == "embedded"):
+        raise InputError("--beside vllm takes no ADAPTER, --method, --max-tokens or other engine")
 
-    from kvmeld.bench.latency import compare
-    from kvmeld.bench.workloads import C2C_RECEIVER, C2C_SHARER, Sizes, write_random_fuser
+    from kvmeld.bench import beside_plain, beside_vllm
+    from kvmeld.bench.workloads import Sizes, random_fuser
 
     given = {"sharer": sharer, "receiver": receiver, "device": device, "dtype": dtype}
-    flags = {name: value for name, value in given.items() if value}
-    sizes = Sizes(prompt_tokens, max_tokens, max_draft_tokens)
+    flags = {name: value for name, value in given.items() if value} | {"engine": engine}
+    results = []
     with tempfile.TemporaryDirectory() as scratch:
-        adapters = [] if method == "c2c" else [adapter or DEFAULT_ADAPTER]
-        if not adapter and method != "draft_kv":
-            fuser = Path(scratch, "random-fuser")
-            write_random_fuser(fuser, sharer or C2C_SHARER, receiver or C2C_RECEIVER)
-            adapters.insert(0, str(fuser))
-        results = [compare({"adapter": path} | flags, sizes, requests) for path in adapters]
+        if beside == "vllm":
+            flags["adapter"] = random_fuser(Path(scratch), sharer, receiver, width=448)
+            sizes = Sizes(prompt_tokens, 8, max_draft_tokens or 80)
+            results.append(beside_vllm.compare(flags, sizes, requests))
+        else:
+            adapters = [] if method == "c2c" else [adapter or DEFAULT_ADAPTER]
+            if not adapter and method != "draft_kv":
+                adapters.insert(0, random_fuser(Path(scratch), sharer, receiver, width=1024))
+            sizes = Sizes(prompt_tokens, max_tokens, max_draft_tokens or 64)
+            for path in adapters:
+                results.append(beside_plain.compare(flags | {"adapter": path}, sizes, requests))
     for result in results:
-        _show(result)
+        print(f"\n{(beside_vllm if beside == 'vllm' else beside_plain).table(result)}")
     if out:
         out.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-
-
-def _show(result: dict[str, Any]) -> None:
-    ours = result["kvmeld"]
-    print(
-        "\n{method}: {sharer} -> {receiver}\n{prompt_tokens} tokens in, {max_tokens} out; "
-        "{dtype} on {device}; medians of {requests}".format(**result)
-    )
-    print(f"{'':8}{'first token':>14}{'total':>12}{'draft tokens':>14}")
-    for name in ("plain", "kvmeld"):
-        row = "{first_token:>12.3f} s{total:>10.3f} s{draft_tokens:>14g}".format(**result[name])
-        print(f"{name:8}{row}")
-    first = result["plain"]["first_token"] / ours["first_token"]
-    print(f"{'speed-up':8}{first:>12.2f} x{result['speedup']:>10.2f} x")
-    print(
-        "kvmeld by stage:",
-        ", ".join(f"{k} {s * 1000:.1f} ms" for k, s in ours["stages"].items() if s),
-    )

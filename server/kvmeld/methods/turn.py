@@ -90,7 +90,7 @@ class Turn:
             self.room(model, used, wanted, default_tokens, side),
             stop_ids=frozenset() if request.ignore_eos else model.end_ids,
             temperature=setting("temperature", adapter_temperature, own_temperature, 1.0),
-            top_k=max(sampled("top_k", 0), 0),
+            top_k=min(max(sampled("top_k", 0), 0), model.config.vocab_size),
             top_p=sampled("top_p", 1.0),
             min_p=sampled("min_p", 0.0),
             repetition_penalty=sampled("repetition_penalty", 1.0),

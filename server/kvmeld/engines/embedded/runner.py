@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kvmeld.engines.embedded.batch import Batch, build_batch
 from kvmeld.engines.embedded.paged_model import PagedModel
-from kvmeld.engines.embedded.sampler import sample
 from kvmeld.engines.embedded.scheduler import Chunk, Scheduler, Sequence
 from kvmeld.engines.interface import Job, Output
+from kvmeld.engines.sampler import Row, sample
 
 
 class Runner:
@@ -43,7 +43,8 @@ class Runner:
         batch = build_batch(chunks, self.model.decoder, self.model.page_size)
         logits = (self.decode if len(batch.ids) == len(chunks) else self.model.forward)(batch)
         samplers = [chunk.sequence for chunk in chunks if chunk.samples]
-        tokens = sample(logits, samplers) if samplers else []
+        rows = [Row(s.job.sampling, s.tokens) for s in samplers if s.job.sampling]
+        tokens = sample(logits, rows) if rows else []
         for sequence, _, end in chunks:
             sequence.computed = end
             if sequence.finish and end == len(sequence.tokens):

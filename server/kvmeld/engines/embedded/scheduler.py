@@ -3,7 +3,6 @@
 There are no prefill and decode phases: each sequence's computed tokens catch up with its tokens.
 """
 
-import random
 import time
 from collections import deque
 from typing import NamedTuple
@@ -27,8 +26,6 @@ class Sequence:
         self.side_length = job.side.kv.shape[2] if job.side else 0
         self.waiting_since = time.perf_counter()
         self.queued = 0.0
-        seed = job.sampling.seed if job.sampling else None
-        self.random = random.Random(None if seed is None else seed % 2**64)
 
     def append(self, token: int) -> None:
         assert self.job.sampling

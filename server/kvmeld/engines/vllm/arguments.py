@@ -85,6 +85,8 @@ def engine_config(
             kv_connector="Connector", kv_connector_module_path=PLUGIN, kv_role="kv_consumer"
         ),
     }
+    if options.device.type == "cpu":
+        ours["logits_processors"] = ["kvmeld.engines.vllm.cpu_seeds:SeededSampler"]
     if taken := sorted(ours.keys() & given.keys()):
         raise InputError(f"kvmeld sets {', '.join(taken)} itself: use its own flags")
     compilation = dict(given.get("compilation_config") or {})
@@ -93,7 +95,7 @@ def engine_config(
     if refused := refused + [name for name in _FUSIONS if passes[name]]:
         raise InputError(f"{', '.join(refused)} would let tokens bypass capture and side memory")
     defaults = {
-        "max_num_seqs": options.max_running,
+        "max_num_seqs": min(options.max_running, options.step_tokens or options.max_running),
         "enforce_eager": not options.compile,
         "language_model_only": True,
         "device_ids": allowance.devices or None,

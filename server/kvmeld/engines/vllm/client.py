@@ -19,6 +19,7 @@ from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from kvmeld.engines.interface import EngineStoppedError, Finish, Job, Output, Sampling
+from kvmeld.engines.vllm import cpu_seeds
 from kvmeld.engines.vllm.arena import SharedArena, rope_at
 from kvmeld.engines.vllm.instructions import Instructions, Region
 from kvmeld_adapters.models import LanguageModel
@@ -152,7 +153,7 @@ class Client:
             # KV that was resumed, moved or computed under a side memory is this job's alone.
             private = instructions.resume or instructions.side or instructions.lags
             prompt = tokens_input(list(job.ids), cache_salt=name if private else None)
-            params = _params(job, instructions)
+            params = _params(job, instructions, self.arena.device)
             adding = asyncio.ensure_future(self.llm.add_request(name, prompt, params))
             yield _results(await asyncio.shield(adding), job)
         except EngineDeadError as error:
@@ -174,8 +175,12 @@ def _gaps(job: Job) -> int:
     return job.positions[-1] + 1 - len(job.ids) if job.positions else 0
 
 
-def _params(job: Job, instructions: Instructions) -> Any:
+def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
     sampling = job.sampling or Sampling(0)
+    extra = {"kv_transfer_params": instructions.to_params()} if any(instructions) else {}
+    if sampling.seed is not None and not sampling.greedy and device.type == "cpu":
+        sampling, more = cpu_seeds.take_over(sampling)
+        extra |= more
     few_scores = 0 < len(job.score) <= MAX_LOGPROB_TOKEN_IDS
     capture = job.capture
     return SamplingParams(
@@ -183,7 +188,7 @@ def _params(job: Job, instructions: Instructions) -> Any:
         stop_token_ids=[] if capture else list(sampling.stop_ids),
         ignore_eos=True,
         temperature=0.0 if sampling.greedy else sampling.temperature,
-        top_k=min(sampling.top_k, job.model.config.vocab_size),
+        top_k=sampling.top_k,
         top_p=sampling.top_p or 1.0,
         min_p=sampling.min_p,
         repetition_penalty=sampling.repetition_penalty,
@@ -196,7 +201,7 @@ def _params(job: Job, instructions: Instructions) -> Any:
         skip_reading_prefix_cache=bool(
             capture and capture.start < len(job.ids) and job.resume is None
         ),
-        extra_args={"kv_transfer_params": instructions.to_params()} if any(instructions) else None,
+        extra_args=extra,
     )
 
 

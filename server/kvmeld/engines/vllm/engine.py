@@ -1,5 +1,6 @@
 """Starts one vLLM engine for each model, in its own process, and routes jobs to them."""
 
+import gc
 import logging
 from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import ExitStack
@@ -88,8 +89,9 @@ class VllmEngine:
         return self.clients[job.model].run(job)
 
     def close(self) -> None:
-        for client in self.clients.values():
-            client.llm.shutdown()
+        while self.clients:
+            self.clients.popitem()[1].llm.shutdown()
+        gc.collect()  # vLLM's finalizers fail if they are left until the interpreter exits
 
 
 def _match(

@@ -1,38 +1,48 @@
 """Chooses each row's next token. A row's choice depends on its own logits and seed alone."""
 
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from kvmeld.engines.embedded.scheduler import Sequence
 from kvmeld.engines.interface import Sampling
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
+class Row(NamedTuple):
+    sampling: Sampling
+    tokens: Sequence[int]  # the prompt, and all that was sampled so far
+
+    def uniform(self) -> float:
+        seed = self.sampling.seed
+        return (random if seed is None else random.Random(f"{seed} {len(self.tokens)}")).random()
+
+
+def sample(logits: Tensor, rows: Sequence[Row]) -> list[int]:
     logits = logits.to(torch.float32, copy=True)
     random_rows: dict[int, Sampling] = {}
-    for row, sequence in enumerate(sequences):
-        sampling = sequence.job.sampling
-        assert sampling
+    for index, (sampling, tokens) in enumerate(rows):
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = torch.tensor(list(set(sequence.tokens)), device=logits.device)
-            scores = logits[row, seen]
-            logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
+            seen = torch.tensor(list(set(tokens)), device=logits.device)
+            scores = logits[index, seen]
+            logits[index, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
         if not sampling.greedy:
-            random_rows[row] = sampling
-    tokens = logits.argmax(-1)
+            random_rows[index] = sampling
+    chosen = logits.argmax(-1)
     for filtered in (False, True):  # only top-k and top-p pay for a sort
-        rows = [row for row, s in random_rows.items() if (s.top_k > 0 or s.top_p < 1) == filtered]
-        if rows:
-            draws = [sequences[row].random.random() for row in rows]
-            tokens[rows] = _draw(logits[rows], [random_rows[r] for r in rows], draws, filtered)
-    return tokens.tolist()
+        group = [i for i, s in random_rows.items() if (s.top_k > 0 or s.top_p < 1) == filtered]
+        if group:
+            draws = [rows[index].uniform() for index in group]
+            chosen[group] = _draw(logits[group], [random_rows[i] for i in group], draws, filtered)
+    return chosen.tolist()
 
 
 def _draw(logits: Tensor, settings: list[Sampling], draws: list[float], filtered: bool) -> Tensor:
     """Invert each row's cumulative distribution at its uniform draw."""
     vocabulary = logits.shape[1]
     columns = [
-        (s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, s.min_p, 1 - draw)
+        (s.temperature, s.top_k or vocabulary, s.top_p, s.min_p, 1 - draw)
         for s, draw in zip(settings, draws, strict=True)
     ]
     temperature, top_k, top_p, min_p, draw = torch.tensor(columns, device=logits.device).T[

@@ -10,7 +10,7 @@ import httpx
 
 from kvmeld.bench.local_server import local_server
 from kvmeld.bench.plain import Plain
-from kvmeld.bench.workloads import Sizes, make_request
+from kvmeld.bench.workloads import HEADING, Sizes, conditions, make_request
 from kvmeld.methods.pair import load_pairs
 from kvmeld.request import ChatRequest
 from kvmeld.settings import load_settings
@@ -56,16 +56,28 @@ def compare(flags: dict[str, str], sizes: Sizes, requests: int) -> dict[str, Any
     kvmeld, baseline = _medians(ours), _medians(theirs)
     return {
         "method": method,
-        "sharer": pair.links[0].sharer.name,
-        "receiver": pair.receiver.name,
-        "device": str(device),
-        "dtype": str(dtype).removeprefix("torch."),
-        "requests": requests,
-        **sizes._asdict(),
+        **conditions(pair, device, dtype, sizes, requests),
         "kvmeld": kvmeld._asdict(),
         "plain": baseline._asdict(),
         "speedup": baseline.total / kvmeld.total,
     }
+
+
+def table(result: dict[str, Any]) -> str:
+    ours, plain = result["kvmeld"], result["plain"]
+    row = "{first_token:>12.3f} s{total:>10.3f} s{draft_tokens:>14g}"
+    first = plain["first_token"] / ours["first_token"]
+    stages = (f"{stage} {s * 1000:.1f} ms" for stage, s in ours["stages"].items() if s)
+    return "\n".join(
+        [
+            f"{result['method']}: {HEADING.format(**result)}",
+            f"{'':8}{'first token':>14}{'total':>12}{'draft tokens':>14}",
+            f"{'plain':8}{row.format(**plain)}",
+            f"{'kvmeld':8}{row.format(**ours)}",
+            f"{'speed-up':8}{first:>12.2f} x{result['speedup']:>10.2f} x",
+            f"kvmeld by stage: {', '.join(stages)}",
+        ]
+    )
 
 
 def _time_server(client: httpx.Client, body: dict[str, Any]) -> Timing:
