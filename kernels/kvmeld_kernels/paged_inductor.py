@@ -50,10 +50,16 @@ def list_items(reads: Reads) -> Items:
     return Items(*map(torch.from_numpy, (table[row, column], row, visible, of_row)))
 
 
+def _stored(x: Tensor) -> Tensor:
+    """Make Inductor compute `x` once, where it would inline it into the loop over every key."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
 def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float) -> Tensor:
     # Axes: item, KV head, query head in its group, slot in the page, head_dim.
     k, v = (cache[items.page, half].float()[:, :, None] for half in (0, 1))
-    grouped = q.float().unflatten(1, (cache.shape[2], -1))[items.row][:, :, :, None]
+    grouped = _stored(q.float().unflatten(1, (cache.shape[2], -1)))[items.row][:, :, :, None]
     visible = items.visible[:, None, None]
     scores = torch.where(visible, (grouped * k).sum(-1) * scale, -1e30)
     top = scores.amax(-1)
@@ -70,17 +76,3 @@ def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float) -> Ten
 
 def add_side_attention(out: Tensor, q: Tensor, rope: Rope, cache: Tensor, items: Items) -> Tensor:
     return out + paged_attention(unrotate(q, rope), cache, items, q.shape[-1] ** -0.5)
-
-
-def compile_side_attention(heads: int, cache: Tensor) -> aot.Function:
-    """`add_side_attention` as a function of [out, q, cos, sin, cache, *items]."""
-
-    def run(inputs: list[Tensor]) -> list[Tensor]:
-        out, q, cos, sin, cache, *items = inputs
-        return [add_side_attention(out, q, (cos, sin), cache, Items(*items))]
-
-    *_, page_size, dim = cache.shape
-    queries = aot.Input(cache.dtype, (TYPICAL_ROWS, heads, dim), (0,))
-    table = aot.Input(cache.dtype, (1, TYPICAL_ROWS, dim), (1,))
-    inputs = [queries, queries, table, table, cache_input(cache), *item_inputs(page_size)]
-    return aot.compile_function(run, inputs)

@@ -4,6 +4,7 @@ Both sides are called in this process, without HTTP, and take turns on the same 
 """
 
 import asyncio
+import gc
 import time
 import uuid
 from collections import defaultdict
@@ -41,6 +42,7 @@ def compare(flags: dict[str, str], sizes: Sizes, requests: int) -> dict[str, Any
     options = EngineOptions(device, pick_dtype(settings.dtype, device), _KV_BYTES, _CONTEXT)
     (pair,) = load_pairs(settings.models, device, options.dtype)
     samples = asyncio.run(_measure(pair, options, sizes, requests))
+    gc.collect()  # as in `VllmEngine.close`
     seconds = {name: median(values[1:]) for name, values in samples.items()}  # less the warm-up
     return conditions(pair, device, options.dtype, sizes, requests) | {"seconds": seconds}
 
@@ -104,7 +106,8 @@ async def _measure(
 
     with ExitStack() as stack:
         ours = await VllmEngine.start({sharer: [], receiver: side_layers}, options, {})
-        service, stock = Service([pair], stack.enter_context(closing(ours)), 1, 0), {}
+        service = Service([pair], stack.enter_context(closing(ours)), 1, 0)
+        stock: dict[LanguageModel, _Stock] = {}
         for model in (sharer, receiver):
             stock[model] = _Stock(model, options)
             stack.callback(stock[model].llm.shutdown)

@@ -20,6 +20,12 @@ class Shard(NamedTuple):
     rope_tables: list[Tensor]  # by layer
 
 
+def indices(device: torch.device, values: object) -> Tensor:
+    """Integers on the device, without waiting for it."""
+    host = torch.tensor(values, dtype=torch.long, pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
+
+
 def rope_at(table: Tensor, positions: Tensor) -> Rope:
     """From vLLM's table [positions, head_dim], whose rows are half cos and half sin."""
     cos, sin = table[positions.to(table.device)].to(positions.device)[None].chunk(2, dim=-1)

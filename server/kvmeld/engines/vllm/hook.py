@@ -4,10 +4,8 @@ The hook finds its jobs' tokens by their cache slots, on the device. It therefor
 vLLM's batch order, runner or KV layout, and reads nothing back to the host.
 """
 
-import logging
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import accumulate
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -18,13 +16,11 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
 
-from kvmeld.engines.vllm.arena import Shard, rope_at
+from kvmeld.engines.vllm.arena import Shard, indices, rope_at
 from kvmeld.engines.vllm.instructions import PAGE_SIZE, Region, Row
-from kvmeld_kernels import aot, paged_inductor
-from kvmeld_kernels.paged import Reads, kernels_for, read_kv
-from kvmeld_kernels.rope import Rope, shift
-
-log = logging.getLogger("vllm.kvmeld")
+from kvmeld.engines.vllm.side import SideAttention, SideStep
+from kvmeld_kernels.paged import kernels_for, read_kv
+from kvmeld_kernels.rope import shift
 
 
 class _Layer(NamedTuple):
@@ -59,7 +55,7 @@ class Hook:
         shape = pages, 2, attention.num_kv_heads, PAGE_SIZE, attention.head_size
         self.arena = torch.full(shape, torch.nan, dtype=dtype, device=device).share_memory_()
         self.side_layers: list[int] = []
-        self.decode_side: aot.Function | None = None
+        self.side, self.tensor = SideAttention(device), partial(indices, device)
         self._step: _Step | None = None
 
     def install(self, side_layers: list[int], compile: bool) -> None:
@@ -68,11 +64,8 @@ class Hook:
             impl = layer.attention.impl
             impl.forward = partial(self._forward, index, impl.forward)
         if side_layers and compile and self.device.type == "cpu":
-            heads = self.layers[0].attention.num_heads
-            try:
-                self.decode_side = paged_inductor.compile_side_attention(heads, self.arena)
-            except aot.CompileError as error:
-                log.warning("Side attention will run uncompiled, and more slowly: %s", error)
+            first = self.layers[0]
+            self.side.compile(first.attention.num_heads, first.rope_table.dtype, self.arena)
 
     def share(self) -> bytes:
         """A pickled `Shard` whose tensors are handles: shared memory, or CUDA IPC."""
@@ -85,11 +78,6 @@ class Hook:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    def tensor(self, values: Any) -> Tensor:
-        pinned = self.device.type == "cuda"
-        host = torch.tensor(values, dtype=torch.long, pin_memory=pinned)
-        return host.to(self.device, non_blocking=True)
 
     def begin(self, rows: list[Row]) -> None:
         self._step = _Step(self, rows) if rows else None
@@ -136,9 +124,8 @@ class Hook:
                 )
         result = attend(attention, q, k, v, *args, output=output, **kwargs)
         if index in self.side_layers and step.side:
-            step.side.add(
-                output, own_q, layer.rope_table, self.arena[self.side_layers.index(index) :]
-            )
+            cache = self.arena[self.side_layers.index(index) :]
+            self.side.add(output, own_q, layer.rope_table, cache, step.side)
         return result
 
 
@@ -187,40 +174,10 @@ class _Step:
         return {key: (self.find(a), self.hook.tensor(b)) for key, (a, b) in groups.items()}
 
     @cached_property
-    def side(self) -> "_SideReader | None":
-        rows = [(row, row.side) for row in self.rows if row.side]
-        return _SideReader(self, rows) if rows else None
-
-
-class _SideReader:
-    def __init__(self, step: _Step, rows: list[tuple[Row, Region]]) -> None:
-        self.kernels, tensor = step.hook.kernels, step.hook.tensor
-        self.tokens = step.find([slot for row, _ in rows for slot in row.slots])
-        self.positions, last = tensor(
-            [
-                [row.start + i for row, _ in rows for i in range(len(row.slots))],
-                [side.end for row, side in rows for _ in row.slots],
-            ]
-        )
-        counts, pages = [len(row.slots) for row, _ in rows], [side.pages for _, side in rows]
-        width = max(map(len, pages))
-        table = tensor([[*own, *[own[0]] * (width - len(own))] for own in pages])
-        starts = tensor([0, *accumulate(counts)])
-        self.reads = Reads(
-            table, starts, torch.zeros_like(last), last.clone(), PAGE_SIZE, max(counts)
-        )
-        self.compiled = step.hook.decode_side if max(counts) == 1 else None
-        self.items = paged_inductor.list_items(self.reads) if self.compiled else ()
-        self._ropes: dict[int, Rope] = {}
-
-    def add(self, output: Tensor, q: Tensor, table: Tensor, cache: Tensor) -> None:
-        if id(table) not in self._ropes:
-            cos, sin = (half.to(q.dtype) for half in rope_at(table, self.positions))
-            self._ropes[id(table)] = cos, sin
-        rope = self._ropes[id(table)]
-        out, q = output.index_select(0, self.tokens), q.index_select(0, self.tokens)
-        if self.compiled:
-            (out,) = self.compiled([out, q, *rope, cache, *self.items])
-        else:
-            out = self.kernels.add_side_attention(out, q, rope, cache, self.reads)
-        output.index_copy_(0, self.tokens, out)
+    def side(self) -> SideStep | None:
+        if not (rows := [row for row in self.rows if row.side]):
+            return None
+        positions = [row.start + i for row in rows for i in range(len(row.slots))]
+        tokens = self.find([slot for row in rows for slot in row.slots])
+        shapes = tuple((r.side.pages, r.side.end, len(r.slots)) for r in rows if r.side)
+        return SideStep(tokens, self.hook.tensor(positions), *self.hook.side.plan(shapes))
