@@ -70,6 +70,14 @@ def test_compiled():
         check_case(case, *ask_all(service, [body_for(case)]))
 
 
+def test_a_step_never_has_more_sequences_than_its_largest_graph():
+    service = make_service([entry_for(BRIDGED)], max_running=3)
+    runner, sizes = service.engine.runners[service.pairs[BRIDGED["name"]].receiver], set()
+    runner.decode = lambda batch: sizes.add(len(batch.ids)) or runner.model.forward(batch)
+    check_together(service, [BRIDGED] * 5)
+    assert max(sizes) == 3
+
+
 def test_entries_share_their_models(service):
     assert len(service.engine.runners) == 3
 

@@ -249,12 +249,12 @@ def test_a_dead_worker_ends_its_requests_and_the_server():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_worker_never_outlives_the_server(how):
     with local_server(*pair_flags()) as server:
         maps = Path(f"/proc/{worker_of(server)}/maps")
         server.process.send_signal(how)
-        assert server.process.wait(60) == (0 if how == signal.SIGINT else -how)
+        assert server.process.wait(60) == (-how if how == signal.SIGKILL else 0)
 
         def gone():
             try:
@@ -263,6 +263,21 @@ def test_the_worker_never_outlives_the_server(how):
                 return True
 
         eventually(gone)
+
+
+@pytest.mark.vllm
+def test_a_dead_vllm_engine_stops_an_idle_server():
+    import psutil
+
+    with local_server(*pair_flags(), "--engine=vllm") as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        listening = [
+            c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"
+        ]
+        assert set(listening) <= {"127.0.0.1", "::1"}
+        next(process for process in family if "EngineCor" in process.name()).kill()
+        assert server.process.wait(120) == 1
+        eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
 
 
 def test_a_mismatch_stops_start_up():

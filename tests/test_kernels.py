@@ -5,9 +5,11 @@ import subprocess
 import sys
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvmeld.engines.embedded.graphs import GraphedDecode
 from kvmeld_kernels import paged, paged_inductor
@@ -25,6 +27,12 @@ from support import (
 
 pytest.importorskip("triton")
 from kvmeld_kernels import paged_triton
+
+IDLE_KERNELS = SimpleNamespace(
+    write_kv=lambda *_: None,
+    paged_attention=lambda q, *_: q,
+    add_side_attention=lambda out, *_: out,
+)
 
 # (query heads, KV heads, head size, page size)
 SHAPES = [(9, 3, 64, 16), (2, 2, 32, 1), (14, 2, 80, 5)]
@@ -131,6 +139,28 @@ def test_kernels_compile_for_hopper():
     assert result.stdout.count("sm_90") == 15
 
 
+def without_host_reads(step):
+    """A CUDA graph can record neither a read of a tensor's value nor a copy from the host."""
+
+    class Forbid(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert func.__name__.split(".")[0] not in {
+                "_local_scalar_dense",
+                "nonzero",
+                "lift_fresh",
+            }
+            return func(*args, **kwargs or {})
+
+    with Forbid():
+        step()
+    return step
+
+
+def test_the_guard_notices_a_host_read():
+    with pytest.raises(AssertionError):
+        without_host_reads(lambda: bool(torch.ones(2).sum() > 1))
+
+
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU runs this path in every test")
 def test_cuda_path_rehearsed_on_the_cpu():
     """Triton's kernels and the graphs' fixed, padded buffers. Only the recording is left out."""
@@ -138,9 +168,10 @@ def test_cuda_path_rehearsed_on_the_cpu():
     cases += [cases[0] | {"method": "receiver_only"}]
     service = make_service([entry_for(case) for case in cases[:2]])
     for runner in service.engine.runners.values():
+        runner.model.kernels = IDLE_KERNELS  # the interpreter itself reads on the host
+        runner.decode = GraphedDecode(runner.model, 3, 8, record=without_host_reads)
         runner.model.kernels = paged_triton
         runner.model.pool.fill_(torch.nan)
-        runner.decode = GraphedDecode(runner.model, 3, 8, record=lambda step: step)
         del runner.decode.steps[1]  # so that single rows are padded
     bodies = [body_for(case) | {"max_tokens": 3, "method": case.get("method")} for case in cases]
     *helped, alone = ask_all(service, bodies)

@@ -106,8 +106,8 @@ def train(tmp_path, monkeypatch):
     }
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
 
-    def run(out, *flags):
-        arguments = ["train", tmp_path / "recipe.yaml", "--data", tmp_path / "rows.jsonl", *flags]
+    def run(out, *flags, recipe="recipe.yaml"):
+        arguments = ["train", tmp_path / recipe, "--data", tmp_path / "rows.jsonl", *flags]
         arguments += ["--sharer", ROOT / "models/llama", "--receiver", ROOT / "models/qwen3"]
         arguments += ["--dtype=float32", "--out", tmp_path / out]
         return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
@@ -129,6 +129,26 @@ def test_a_trained_bridge_learns_and_serves(train, tmp_path):
     assert not (tmp_path / "bridge.work").exists()
     with pytest.raises(InputError, match="already exists"):
         train("bridge")
+
+
+def test_training_further_starts_from_the_given_bridge(train, tmp_path, monkeypatch):
+    train("first")
+    stage = {"objective": "reconstruction", "examples": 20, "updates": 1, "scramble": 1.0}
+    stage |= {"in_context": True, "learning_rate": 1e-9, "gate_learning_rate": 1e-9}
+    (tmp_path / "more.yaml").write_text(yaml.safe_dump({"stages": [stage]}))
+    seen = []
+    monkeypatch.setattr(
+        loop.Learner, "train", lambda self, _, examples, *rest: seen.extend(*examples)
+    )
+    train("second", "--start-from", tmp_path / "first", recipe="more.yaml")
+    first, second = (load_adapter(str(tmp_path / name)) for name in ("first", "second"))
+    assert first.config.layer_map == second.config.layer_map
+    assert_close(second.weight, first.weight, 1e-5)
+    answers = {row.answer for row in read_rows(tmp_path / "rows.jsonl")}
+    said = [model("qwen3").tokenizer.decode(example.target) for example in seen]
+    assert sum(text in answers for text in said) < len(said) / 4
+    assert set(" ".join(said).split()) <= {*WORDS, "too", "long"}
+    assert all(example.prompt == example.context for example in seen)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU's gradients are not reproducible")

@@ -60,7 +60,9 @@ class Aligner:
     def __init__(self, receiver: ChatTokenizer, sharer: ChatTokenizer, strategy: Alignment) -> None:
         self._receiver, self._sharer, self._strategy = receiver.hf, sharer.hf, strategy
         self._encode = sharer.encode
-        self._special = {i for i, token in receiver.hf.added_tokens_decoder.items() if token.special}
+        self._special = {
+            i for i, token in receiver.hf.added_tokens_decoder.items() if token.special
+        }
         self.translate = cache(self._translate)
 
     def plan(self, messages: Messages, prefix: str, ours: Prompt, theirs: Prompt) -> Plan:

@@ -23,7 +23,7 @@ def describe(adapter: Adapter) -> dict[str, str]:
     for role, spec in (("Sharer", config.sharer), ("Receiver", config.receiver)):
         facts[role] = f"{spec.reference or 'not named'} ({describe_shape(spec)})"
     pairs = sorted(config.layer_map.items())
-    facts["Layers (receiver ← sharer)"] = ", ".join(f"{r} ← {s}" for r, s in pairs)
+    facts["Layers (receiver <- sharer)"] = ", ".join(f"{r} <- {s}" for r, s in pairs)
     count = sum(p.numel() for p in adapter.parameters())
     facts["Parameters"] = f"{count:,} in {str(adapter.gate_logit.dtype).removeprefix('torch.')}"
     gates = adapter.gate_logit.float()

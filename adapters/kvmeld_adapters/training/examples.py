@@ -1,7 +1,11 @@
 """From rows of data to examples: what the sharer sent, and what the receiver should then say."""
 
 import random
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +18,7 @@ from kvmeld_adapters.training.recipe import Recipe, Stage
 from kvmeld_adapters.training.sharer import Ask, Sharer
 
 _RECONSTRUCT = [{"role": "user", "content": "Repeat the hidden message word for word."}]
+_WORD = re.compile(r"\w+")
 _SUBSTANTIAL_ANSWER = 64  # characters
 
 
@@ -73,10 +78,11 @@ class Examples:
     def build(self, stage: Stage, rows: list[Row], run: Sharer, layers: list[int]) -> list[Example]:
         reconstruct = stage.objective == "reconstruction"
         instruction = self._receiver.render(_RECONSTRUCT).ids
+        scramble = self._scrambler(stage.scramble)
         asks = [
             Ask(
                 self._sharer.render(row.sharer_messages).ids,
-                self._as_message(row.answer) if reconstruct else None,
+                self._as_message(scramble(row.answer)) if reconstruct else None,
             )
             for row in rows
         ]
@@ -91,11 +97,24 @@ class Examples:
             target, same_tokens = self._as_target(said)
             if message.ids and target:
                 context = self._receiver.render(row.messages).ids
-                prompt = instruction if reconstruct else context
+                prompt = instruction if reconstruct and not stage.in_context else context
                 examples.append(Example(prompt, target, message.kv, context, same_tokens))
         if not examples:
             raise InputError(f"the sharer wrote nothing for any row of the {stage.objective} stage")
         return examples
+
+    def _scrambler(self, share: float) -> Callable[[str], str]:
+        """Swaps words for others from the data, which the receiver can read but never guess."""
+        if not share:
+            return str
+        counts = Counter(word for row in self._rows for word in _WORD.findall(row.answer))
+        words, weights = list(counts), list(accumulate(count**0.5 for count in counts.values()))
+        rng = random.Random(self._recipe.seed)
+
+        def swap(word: re.Match[str]) -> str:
+            return rng.choices(words, cum_weights=weights)[0] if rng.random() < share else word[0]
+
+        return partial(_WORD.sub, swap)
 
     def _as_message(self, answer: str) -> list[int]:
         ids = [*self._sharer.encode(answer).ids, self._sharer.hf.eos_token_id]

@@ -26,6 +26,8 @@ class Stage(Strict):
     learning_rate: PositiveFloat = 3e-4
     gate_learning_rate: PositiveFloat = 1e-2
     target: Literal["reference", "draft"] = "reference"  # what answer alignment teaches
+    scramble: float = Field(0, ge=0, le=1)  # the share of words that reconstruction randomises
+    in_context: bool = False  # reconstruction under the row's prompt, not an instruction
     replay_every: int | None = Field(None, ge=2)  # every nth update is from the first stage
 
 
@@ -34,6 +36,7 @@ class Recipe(Strict):
     receiver: str
     data: list[Path] = Field(min_length=1)
     seed: int = 0
+    start_from: str | None = None  # a bridge to train further, instead of the warm start
     layers: PositiveInt = 4
     max_prompt_tokens: PositiveInt = 1024
     max_draft_tokens: PositiveInt = 64

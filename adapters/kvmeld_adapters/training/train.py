@@ -12,9 +12,11 @@ from rich.progress import Progress
 
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.checkpoints.card import make_card
+from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
 from kvmeld_adapters.config import BridgeConfig
 from kvmeld_adapters.data.rows import read_rows
 from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel, download_model, open_model
 from kvmeld_adapters.training import warm_start
 from kvmeld_adapters.training.examples import Examples
@@ -40,6 +42,11 @@ def train(
     native.require_vacant(out)
     rows = [row for path in recipe.data for row in read_rows(path)]
     sharer, receiver = (open_model(download_model(m)) for m in (recipe.sharer, recipe.receiver))
+    earlier = load_adapter(recipe.start_from) if recipe.start_from else None
+    if earlier:
+        if not isinstance(earlier, Bridge):
+            raise InputError(f"start_from must be a bridge, and {recipe.start_from} is a fuser")
+        check_fit(earlier, sharer, receiver)
     source = Examples(recipe, rows, sharer, receiver)
     chosen = [source.choose(stage) for stage in recipe.stages]
     log.info(
@@ -54,12 +61,16 @@ def train(
     }
     work = WorkFolder(Path(f"{out.resolve()}.work"), identity)
 
-    count = min(recipe.layers, sharer.shape.layers, receiver.shape.layers)
-    layers = (_probe(model, count, device, dtype) for model in (receiver, sharer))
+    if earlier:
+        layer_map = earlier.config.layer_map
+    else:
+        count = min(recipe.layers, sharer.shape.layers, receiver.shape.layers)
+        layers = (_probe(model, count, device, dtype) for model in (receiver, sharer))
+        layer_map = dict(zip(*layers, strict=True))
     config = BridgeConfig(
         sharer=sharer.spec,
         receiver=receiver.spec,
-        layer_map=dict(zip(*layers, strict=True)),
+        layer_map=layer_map,
         max_draft_tokens=recipe.max_draft_tokens,
         evidence_prompt=recipe.evidence_prompt,
         answer_ratio=recipe.answer_ratio,
@@ -77,11 +88,15 @@ def train(
         taught.append(examples[cut:])
     del run  # and the sharer's weights with it
 
-    log.info("Fitting the warm start")
     fitted = taught[0][: recipe.warm_start.examples]
     scale = warm_start.feature_scale(fitted).to(device)
     learner = Learner(bridge, receiver.load_hooked(device, dtype), scale)
-    warm_start.fit(bridge, learner.receiver, fitted, scale, recipe.warm_start)
+    if earlier:
+        bridge.load_state_dict(earlier.state_dict())
+        bridge.weight.data *= bridge.inputs(scale)
+    else:
+        log.info("Fitting the warm start")
+        warm_start.fit(bridge, learner.receiver, fitted, scale, recipe.warm_start)
     learner.train(recipe, taught, work, progress)
 
     scores = [

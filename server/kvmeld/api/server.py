@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import json
 import shlex
+import signal
 import socket
 from contextlib import suppress
 
@@ -19,7 +20,9 @@ _DRAIN_SECONDS = 30
 
 
 def serve(settings: Settings) -> None:
+    # uvicorn drains, then raises the signal again, which must not pre-empt stopping the worker.
     with _listen(settings) as listener, suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, lambda *_: None)
         asyncio.run(_run(settings, listener))
 
 

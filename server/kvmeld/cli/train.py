@@ -14,6 +14,7 @@ def train(
     sharer: options.Model = None,
     receiver: options.Model = None,
     data: Annotated[list[Path] | None, Option(help="A JSON Lines file. May be repeated.")] = None,
+    start_from: Annotated[str | None, Option(help="A bridge to train further.")] = None,
     seed: Annotated[int | None, Option(help="Orders the data.")] = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -28,6 +29,7 @@ def train(
     from kvmeld_adapters.training.train import train as run
 
     flags = {"sharer": sharer, "receiver": receiver, "data": data, "seed": seed}
+    flags["start_from"] = start_from
     plan = load_recipe(recipe, {name: value for name, value in flags.items() if value is not None})
     where = pick_device(device)
     precision = pick_dtype(dtype, where)

@@ -14,7 +14,7 @@ class Budget:
 
     @asynccontextmanager
     async def hold(self, amount: int) -> AsyncIterator[None]:
-        """Wait until `amount` is free, and keep it for the block. Nothing never waits."""
+        """Wait until `amount` is free, and keep it for the block. An amount of 0 never waits."""
         if amount > self.total:
             raise ValueError(f"{amount} can never fit in {self.total}")
         if amount:

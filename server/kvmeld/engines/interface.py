@@ -90,10 +90,6 @@ class Output(NamedTuple):
     queued: float = 0.0  # seconds spent waiting for pages since the previous output
 
 
-class EngineStoppedError(RuntimeError):
-    """The engine can run no more jobs."""
-
-
 class Engine(Protocol):
     device: torch.device
     dtype: torch.dtype
@@ -110,6 +106,9 @@ class Engine(Protocol):
 
     def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Run a job beside all others. Closing the generator cancels it and frees its pages."""
+
+    async def wait_for_failure(self) -> None:
+        """Return if the engine becomes unable to run jobs."""
 
     def close(self) -> None:
         """Stop any processes that the engine started."""

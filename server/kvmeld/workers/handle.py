@@ -55,7 +55,7 @@ class Worker:
                 inbox.put_nowait(RequestError("the worker stopped", status=503))
             await channel.close()
             _stop(process, _CLOSING_SECONDS if self.started.is_set() else 0)
-        raise WorkerStoppedError(f"the worker stopped with status {process.returncode}")
+        raise WorkerStoppedError(f"the worker stopped (exit status {process.returncode})")
 
     async def _relay(self, channel: Channel) -> None:
         channel.send(self._settings)

@@ -15,7 +15,6 @@ import threading
 from functools import partial
 
 from kvmeld.console import show_logs
-from kvmeld.engines.interface import EngineStoppedError
 from kvmeld.events import RequestError
 from kvmeld.methods.service import Service
 from kvmeld.request import ChatRequest
@@ -39,6 +38,12 @@ async def _serve(end: socket.socket) -> None:
     gc.freeze()  # a full collection of PyTorch's objects would stall every stream
     channel.send(service.models())
 
+    async def stop_on_failure() -> None:
+        await service.engine.wait_for_failure()
+        log.error("The engine has failed")
+        await channel.close()
+
+    watcher = asyncio.create_task(stop_on_failure())
     tasks: dict[int, asyncio.Task[None]] = {}
     async for key, message in messages:
         if message == "load":
@@ -48,6 +53,7 @@ async def _serve(end: socket.socket) -> None:
             tasks[key].add_done_callback(partial(tasks.pop, key))
         elif key in tasks:
             tasks[key].cancel()
+    watcher.cancel()
     service.engine.close()
 
 
@@ -56,9 +62,6 @@ async def _answer(service: Service, channel: Channel, key: int, request: ChatReq
         await service.answer(request, partial(channel.send, key))
     except RequestError as error:
         channel.send(key, error)
-    except EngineStoppedError as error:
-        log.error("Stopping: %s", error)
-        await channel.close()  # which ends every request, and this process
     except Exception as error:
         log.exception("A request failed")
         channel.send(key, RequestError(f"the worker raised {type(error).__name__}", status=500))

@@ -49,7 +49,7 @@ class EmbeddedEngine:
         self.runners = {
             model: Runner(
                 PagedModel(decoders[model], kernels, pages, options.page_size, layers),
-                Scheduler(pages, options.page_size, step_tokens),
+                Scheduler(pages, options.page_size, step_tokens, options.max_running),
             )
             for model, layers in side_layers.items()
         }
@@ -91,6 +91,9 @@ class EmbeddedEngine:
         finally:
             runner.remove(sequence)
 
+    async def wait_for_failure(self) -> None:
+        await asyncio.Future()  # a failed step fails only its own jobs
+
     def close(self) -> None:
         """There is nothing to stop: the stepper ends with the last job."""
 
@@ -121,7 +124,8 @@ class EmbeddedEngine:
         runner = self.runners[model]
         log.info("Compiling the decode step of %s", model.name)
         if self.device.type == "cuda":
-            pages = runner.scheduler.pages_for(self.capacity(model))
+            # A side memory can be as long as any sharer's context.
+            pages = runner.scheduler.pages_for(max(map(self.context, self.runners)))
             with torch.inference_mode():
                 rows = self.options.max_running
                 runner.decode = GraphedDecode(runner.model, rows, pages, cuda_recorder())

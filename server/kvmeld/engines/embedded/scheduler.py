@@ -47,8 +47,9 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pages: int, page_size: int, step_tokens: int) -> None:
+    def __init__(self, pages: int, page_size: int, step_tokens: int, max_running: int = 64) -> None:
         self.total_pages, self.page_size, self.step_tokens = pages - 1, page_size, step_tokens
+        self.max_running = max_running
         self.free = list(range(pages - 1, SCRATCH_PAGE, -1))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -58,7 +59,9 @@ class Scheduler:
         """Return the sequences whose pages are new, and the chunks of the next step."""
         self._grow()
         admitted = []
-        while self.waiting and self._admit(self.waiting[0]):
+        while (
+            self.waiting and len(self.running) < self.max_running and self._admit(self.waiting[0])
+        ):
             admitted.append(self.waiting.popleft())
         # Decoding comes first, so a long prompt delays other streams by one chunk at most.
         decoding_first = sorted(self.running, key=lambda s: len(s.tokens) - s.computed > 1)

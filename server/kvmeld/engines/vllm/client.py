@@ -14,11 +14,10 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from kvmeld.engines.interface import EngineStoppedError, Finish, Job, Output, Sampling
+from kvmeld.engines.interface import Finish, Job, Output, Sampling
 from kvmeld.engines.vllm import cpu_seeds
 from kvmeld.engines.vllm.arena import SharedArena, rope_at
 from kvmeld.engines.vllm.instructions import Instructions, Region
@@ -156,8 +155,6 @@ class Client:
             params = _params(job, instructions, self.arena.device)
             adding = asyncio.ensure_future(self.llm.add_request(name, prompt, params))
             yield _results(await asyncio.shield(adding), job)
-        except EngineDeadError as error:
-            raise EngineStoppedError(f"the vLLM engine of {self.model.name} has stopped") from error
         finally:
             self._retiring.add(task := asyncio.create_task(self._retire(adding, pages)))
             task.add_done_callback(self._retiring.discard)

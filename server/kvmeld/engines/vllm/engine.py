@@ -1,5 +1,6 @@
 """Starts one vLLM engine for each model, in its own process, and routes jobs to them."""
 
+import asyncio
 import gc
 import logging
 from collections.abc import AsyncGenerator, Collection, Mapping
@@ -87,6 +88,10 @@ class VllmEngine:
 
     def run(self, job: Job) -> AsyncGenerator[Output, None]:
         return self.clients[job.model].run(job)
+
+    async def wait_for_failure(self) -> None:
+        readers = [client.llm.output_handler for client in self.clients.values()]
+        await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
 
     def close(self) -> None:
         while self.clients:

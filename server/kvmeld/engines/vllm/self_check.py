@@ -10,6 +10,7 @@ from kvmeld.engines.interface import Capture, Job, Output, Sampling, SideMemory
 from kvmeld_adapters.models import LanguageModel
 
 _TOKENS = 12
+_KEY_SPREAD = 0.1  # above what bfloat16's rounding adds up to, and below what RoPE does
 
 
 async def self_check(
@@ -32,8 +33,9 @@ async def self_check(
     kv = await captured(Job(model, repeated, Sampling(3), capture=Capture(layers, rope=False)))
     _require(kv[:, :, :_TOKENS].isfinite().all(), "capture is skipped while prefilling")
     _require(kv.isfinite().all(), "capture is skipped while decoding")
-    keys = kv[0, 0, :_TOKENS].float()
-    _require((keys - keys[0]).norm() < 0.05 * keys.norm(), "its RoPE cannot be undone")
+    for layer, keys in enumerate(kv[:, 0, :_TOKENS].float()):
+        spread = (keys - keys[0]).norm() / keys.norm()
+        _require(spread < _KEY_SPREAD, f"the RoPE of layer {layer} cannot be undone")
 
     plain = Job(model, [vocabulary * (i + 1) // (2 * _TOKENS) for i in range(_TOKENS)])
     kv = (await captured(replace(plain, capture=Capture(layers))))[:, :, :-1]
