@@ -89,7 +89,11 @@ def test_convert_never_overwrites_and_keeps_the_card(ours, tmp_path):
 
 def test_inspect():
     text = kvmeld("inspect", FUSER)
-    assert "0 <- 1, 1 <- 2, 2 <- 3, 3 <- 4" in text and "longest" in text and "2 KV heads of 32" in text
+    assert (
+        "0 <- 1, 1 <- 2, 2 <- 3, 3 <- 4" in text
+        and "longest" in text
+        and "2 KV heads of 32" in text
+    )
     assert json.loads(kvmeld("inspect", BRIDGE.parent, "--json"))["method"] == "draft_kv"
 
 

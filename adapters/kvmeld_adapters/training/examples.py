@@ -1,11 +1,7 @@
 """From rows of data to examples: what the sharer sent, and what the receiver should then say."""
 
 import random
-import re
-from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,10 +11,10 @@ from kvmeld_adapters.data.rows import Row
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_adapters.training.recipe import Recipe, Stage
+from kvmeld_adapters.training.scramble import scrambler
 from kvmeld_adapters.training.sharer import Ask, Sharer
 
 _RECONSTRUCT = [{"role": "user", "content": "Repeat the hidden message word for word."}]
-_WORD = re.compile(r"\w+")
 _SUBSTANTIAL_ANSWER = 64  # characters
 
 
@@ -78,21 +74,22 @@ class Examples:
     def build(self, stage: Stage, rows: list[Row], run: Sharer, layers: list[int]) -> list[Example]:
         reconstruct = stage.objective == "reconstruction"
         instruction = self._receiver.render(_RECONSTRUCT).ids
-        scramble = self._scrambler(stage.scramble)
+        scramble = scrambler(stage, (row.answer for row in self._rows), self._recipe.seed)
+        cap = stage.max_tokens or self._recipe.max_draft_tokens
         asks = [
             Ask(
                 self._sharer.render(row.sharer_messages).ids,
-                self._as_message(scramble(row.answer)) if reconstruct else None,
+                self._as_message(scramble(row.answer), cap) if reconstruct else None,
             )
             for row in rows
         ]
         examples = []
-        messages = run(asks, layers, self._recipe.max_draft_tokens)
+        messages = run(asks, layers, cap)
         for row, message in zip(rows, messages, strict=True):
             said = (
                 message.ids
                 if reconstruct or stage.target == "draft"
-                else self._as_message(row.answer)
+                else self._as_message(row.answer, cap)
             )
             target, same_tokens = self._as_target(said)
             if message.ids and target:
@@ -103,22 +100,9 @@ class Examples:
             raise InputError(f"the sharer wrote nothing for any row of the {stage.objective} stage")
         return examples
 
-    def _scrambler(self, share: float) -> Callable[[str], str]:
-        """Swaps words for others from the data, which the receiver can read but never guess."""
-        if not share:
-            return str
-        counts = Counter(word for row in self._rows for word in _WORD.findall(row.answer))
-        words, weights = list(counts), list(accumulate(count**0.5 for count in counts.values()))
-        rng = random.Random(self._recipe.seed)
-
-        def swap(word: re.Match[str]) -> str:
-            return rng.choices(words, cum_weights=weights)[0] if rng.random() < share else word[0]
-
-        return partial(_WORD.sub, swap)
-
-    def _as_message(self, answer: str) -> list[int]:
+    def _as_message(self, answer: str, cap: int) -> list[int]:
         ids = [*self._sharer.encode(answer).ids, self._sharer.hf.eos_token_id]
-        return ids[: self._recipe.max_draft_tokens]
+        return ids[:cap]
 
     def _as_target(self, ids: list[int]) -> tuple[list[int], list[tuple[int, int]]]:
         """The sharer's tokens in the receiver's. Only a message that ended teaches it to end."""

@@ -27,6 +27,8 @@ class Stage(Strict):
     gate_learning_rate: PositiveFloat = 1e-2
     target: Literal["reference", "draft"] = "reference"  # what answer alignment teaches
     scramble: float = Field(0, ge=0, le=1)  # the share of words that reconstruction randomises
+    numbers: float = Field(0, ge=0, le=1)  # the share of those that become numbers
+    max_tokens: PositiveInt | None = None  # for messages, instead of `max_draft_tokens`
     in_context: bool = False  # reconstruction under the row's prompt, not an instruction
     replay_every: int | None = Field(None, ge=2)  # every nth update is from the first stage
 

@@ -72,7 +72,7 @@ def _invitation(listener: socket.socket, model: ModelInfo, keyed: bool) -> str:
     question = "Where is the parcel?" if "draft_kv" in model.methods else "Why is the sky blue?"
     body = {"model": model.name, "messages": [{"role": "user", "content": question}]}
     if "draft_kv" in model.methods:
-        told = f"The parcel is in locker nine. {question}"
+        told = f"The parcel is in locker seven. {question}"
         body["sharer_messages"] = [{"role": "user", "content": told}]
     parts = [
         f"curl {shlex.quote(f'{url}/v1/collaborate')} -H 'Content-Type: application/json'",
