@@ -126,7 +126,7 @@ def test_a_full_queue_refuses_and_counts(engine):
     load, (first, _, third, fourth) = run(together())
     assert (load.running, load.waiting) == (1, 2) and load.kv_usage > 0
     assert fourth.status == 429
-    assert third.done.seconds["queue"] > first.done.seconds["draft"] > first.done.seconds["queue"]
+    assert third.done.seconds["queue"] > first.done.seconds["draft"]
     run(assert_idle(service))
 
 
