@@ -108,11 +108,9 @@ async def _stream(turn: Turn, job: Job, prefill: str, emit: Callable[[Event], No
         async for output in outputs:
             assert output.token is not None
             piece = "" if output.finish == "stop" else text.push(output.token)
-            emit(
-                Delta(
-                    output.token, piece + text.finish() if output.finish else piece, output.scores
-                )
-            )
+            if output.finish:
+                piece += text.finish()
+            emit(Delta(output.token, piece, output.scores))
             if text.stopped:
                 return "stop"
     assert output.finish

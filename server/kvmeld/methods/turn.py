@@ -18,8 +18,8 @@ from kvmeld_adapters.models import LanguageModel
 _MOST_CHARACTERS_A_TOKEN = 32  # longer text is refused without being tokenized
 
 
-def too_long(message: str, param: str = "messages") -> RequestError:
-    return RequestError(message, param, "context_length_exceeded")
+def too_long(message: str) -> RequestError:
+    return RequestError(message, "messages", "context_length_exceeded")
 
 
 class Turn:

@@ -45,13 +45,9 @@ async def build_service(settings: Settings) -> Service:
 
 def pick_engine(settings: Settings, gpu: bool) -> str:
     installed = find_spec("vllm") is not None
-    name = (
-        settings.engine
-        if settings.engine != "auto"
-        else "vllm"
-        if installed and gpu
-        else "embedded"
-    )
+    name = settings.engine
+    if name == "auto":
+        name = "vllm" if installed and gpu else "embedded"
     if name == "vllm" and not installed:
         raise InputError("vLLM is not installed: install kvmeld with its `vllm` extra")
     if name != "vllm" and settings.vllm:
