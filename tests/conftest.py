@@ -26,6 +26,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(wanted, items)
 
 
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVMELD_CACHE_DIR", str(tmp_path / "cache"))
+
+
 @pytest.fixture(scope="session")
 def engine_name(request):
     return request.config.getoption("engine")
@@ -35,6 +40,7 @@ def engine_name(request):
 def engine(engine_name):
     """All five conformance models, with small chunks, and pages for only a few requests."""
     import support
+    from kvmeld.engines.embedded.pages import Pages
     from kvmeld.engines.embedded.scheduler import Scheduler
 
     models = [support.model(case["model"].removeprefix("models/")) for case in support.MODEL_CASES]
@@ -45,6 +51,35 @@ def engine(engine_name):
     else:
         engine = support.start_embedded(side_layers, max_model_len=256, page_size=4)
         for runner in engine.runners.values():
-            runner.scheduler = Scheduler(pages=80, page_size=4, step_tokens=48)
+            runner.scheduler = Scheduler(Pages(80), page_size=4, step_tokens=48)
     yield engine
     engine.close()
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    from kvmeld.engines.embedded.engine import EmbeddedEngine
+
+    monkeypatch.setattr(EmbeddedEngine, "_compile", lambda self, model: None)
+
+
+@pytest.fixture
+def train(tmp_path, uncompiled):
+    from trainer import Trainer
+
+    return Trainer(tmp_path)
+
+
+@pytest.fixture
+def learners(monkeypatch):
+    """Each run's learner, with the examples and weights that it ended with."""
+    from kvmeld_adapters.training.steps import Steps
+
+    seen, init = [], Steps.__init__
+
+    def record(self, learner, *rest):
+        seen.append(learner)
+        init(self, learner, *rest)
+
+    monkeypatch.setattr(Steps, "__init__", record)
+    return seen

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from typer.testing import CliRunner
 
 from kvmeld.bench.plain import Plain
+from kvmeld.cli.main import app
 from kvmeld.engines.embedded.engine import EmbeddedEngine
 from kvmeld.engines.options import EngineOptions
 from kvmeld.engines.vllm.engine import VllmEngine
 from kvmeld.events import Delta, Done
 from kvmeld.methods.pair import load_pairs, side_layers
 from kvmeld.methods.service import Service
+from kvmeld.methods.turn import Control
 from kvmeld.request import ChatRequest
 from kvmeld.settings import ModelEntry
 from kvmeld_adapters.c2c import layer_maps
@@ -112,18 +115,26 @@ def plain_answer(service, body):
 class Reply(NamedTuple):
     tokens: list[int]
     text: str
-    logits: torch.Tensor  # for the first token
+    first: torch.Tensor  # log-probabilities for the first token
     done: Done
+    logprobs: list[float]  # of its tokens
 
 
-async def ask(service, body):
+async def ask(service, body, control=Control()):  # noqa: B008 (it is immutable)
     request, events = ChatRequest.model_validate(body), []
     pair = service.pairs[request.model]
-    answerer = pair.links[0].sharer if request.method == "sharer_only" else pair.receiver
-    await service.answer(request, events.append, score=range(answerer.config.vocab_size))
+    answerer = pair.sharer if request.method == "sharer_only" else pair.receiver
+    every = range(answerer.config.vocab_size)
+    await service.answer(request, events.append, control._replace(score=every))
     deltas = [event for event in events if isinstance(event, Delta)]
     text = "".join(delta.text for delta in deltas)
-    return Reply([d.token for d in deltas], text, torch.tensor(deltas[0].scores), events[-1])
+    return Reply(
+        [d.token for d in deltas],
+        text,
+        torch.tensor([deltas[0].logprobs[i] for i in every]),
+        events[-1],
+        [d.logprobs[d.token] for d in deltas],
+    )
 
 
 def ask_all(service, bodies):
@@ -150,13 +161,13 @@ async def assert_idle(service):
     else:
         for runner in service.engine.runners.values():
             scheduler = runner.scheduler
-            assert sorted(scheduler.free) == list(range(1, scheduler.total_pages + 1))
+            assert scheduler.pages.free == scheduler.pages.total
             assert not (scheduler.running or scheduler.waiting or runner.outputs)
     assert service.load() == (0, 0, 0)
 
 
 def check_case(case, reply):
-    assert_close(reply.logits, case["logits"])
+    assert_logits(reply.first, case["logits"])
     assert reply.tokens == greedy_of(case)
     assert reply.done.draft_ids == case.get("draft_ids", [])
 
@@ -167,13 +178,27 @@ def check_together(service, cases):
     replies = ask_all(service, bodies + [body | {"method": "receiver_only"} for body in bodies])
     for case, together, alone in zip(cases, replies, replies[len(cases) :], strict=False):
         check_case(case, together)
-        assert_close(alone.logits, case["receiver_only_logits"])
+        assert_logits(alone.first, case["receiver_only_logits"])
         assert alone.tokens == case["receiver_only_greedy"]
 
 
 def assert_close(actual, expected, tolerance=1e-4):
     expected = torch.as_tensor(expected).cpu()
     torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=0)
+
+
+def assert_logits(logprobs, logits):
+    assert_close(logprobs, torch.as_tensor(logits).log_softmax(-1))
+
+
+def kvmeld(*arguments):
+    """Run a command in this process. Its errors are raised."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def random_entry(folder, method, sharer, receiver, gate=1.0, **settings):
@@ -185,7 +210,8 @@ def random_entry(folder, method, sharer, receiver, gate=1.0, **settings):
         adapter = Fuser(FuserConfig(hidden_dim=16, intermediate_dim=24, **common))
     else:
         adapter = Bridge(BridgeConfig(max_draft_tokens=20, **common))
-        adapter.weight.data.normal_(std=sharer.shape.width**-0.5)
+        for weight in adapter.parameters():
+            weight.data.normal_(std=sharer.shape.width**-0.5)
     adapter.gate_logit.data.fill_(gate)
     native.write(adapter, "", folder)
     return {"name": folder.name, "adapters": [{"path": str(folder)}]}

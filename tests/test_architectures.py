@@ -46,10 +46,10 @@ def test_either_role(engine, engine_name, tmp_path, sharer, receiver):
     replies = ask_all(service, bodies)
     for body, reply in zip(bodies, replies, strict=True):
         expected = plain_answer(service, body)
-        assert_close(reply.logits, expected.logits)
+        assert_close(reply.first, expected.first)
         assert (reply.tokens, reply.done.draft_ids) == (expected.tokens, expected.draft)
     for helped in replies[:-2]:
-        assert (helped.logits - replies[-1].logits).abs().max() > 1e-2
+        assert (helped.first - replies[-1].first).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -70,7 +70,7 @@ def test_neutral_adapters_change_nothing(tmp_path, receiver, dtype):
     (alone,) = ask_all(service, [body | {"method": "receiver_only"}])
     for name in ("bridge", "fuser"):
         (reply,) = ask_all(service, [body | {"model": name}])
-        assert torch.equal(reply.logits, alone.logits)
+        assert torch.equal(reply.first, alone.first)
         assert reply.tokens == alone.tokens
         assert (len(reply.done.draft_ids) > 0) == (name == "bridge")
 
@@ -127,7 +127,7 @@ def test_other_decoders_need_no_code(tmp_path, kind, settings):
     service = make_service([random_entry(tmp_path / "bridge", "draft_kv", lm, lm)])
     body = GREEDY | {"model": "bridge", "messages": CHAT}
     (reply,), expected = ask_all(service, [body]), plain_answer(service, body)
-    assert_close(reply.logits, expected.logits)
+    assert_close(reply.first, expected.first)
     assert (reply.tokens, reply.done.draft_ids) == (expected.tokens, expected.draft)
 
 

@@ -18,7 +18,7 @@ from support import (
     CASES,
     ROOT,
     ask_all,
-    assert_close,
+    assert_logits,
     body_for,
     entry_for,
     make_service,
@@ -75,7 +75,7 @@ def test_a_converted_adapter_serves_the_same(tmp_path, name):
     )
     assert same_tensors(load_adapter(str(out)), load_adapter(adapter["path"]))
     service = make_service([{"name": name, "adapters": [{"path": str(out)}]}])
-    assert_close(ask_all(service, [body_for(CASES[name])])[0].logits, CASES[name]["logits"])
+    assert_logits(ask_all(service, [body_for(CASES[name])])[0].first, CASES[name]["logits"])
 
 
 def test_convert_never_overwrites_and_keeps_the_card(ours, tmp_path):

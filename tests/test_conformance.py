@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from kvmeld.engines.interface import Job, Sampling
-from kvmeld.methods.c2c import follow_plan, make_plan
+from kvmeld.methods.c2c import follow_plan
 from kvmeld.methods.service import METHODS
 from kvmeld.request import ChatRequest
 from kvmeld_adapters.c2c import alignment
+from kvmeld_adapters.c2c.alignment import plan_prompt
 from support import (
     ALL_CASES,
     CASES,
     MODEL_CASES,
     ask_all,
-    assert_close,
+    assert_logits,
     body_for,
     check_case,
     check_together,
@@ -54,7 +55,7 @@ def test_models(engine, case):
         return [output async for output in engine.run(job)]
 
     outputs = run(collect())
-    assert_close(torch.tensor(outputs[0].scores), case["logits"])
+    assert_logits(torch.tensor([outputs[0].logprobs[i] for i in job.score]), case["logits"])
     assert [output.token for output in outputs] == case["greedy"]
 
 
@@ -62,7 +63,7 @@ def test_models(engine, case):
 def test_plain_baseline(service, name):
     case = CASES[name]
     answer = plain_answer(service, body_for(case))
-    assert_close(answer.logits, case["logits"])
+    assert_logits(answer.first, case["logits"])
     assert (answer.tokens, answer.draft) == (greedy_of(case), case.get("draft_ids", []))
 
 
@@ -84,7 +85,10 @@ def plan_of(case):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "sections" in case])
 def test_token_plan(service, name):
     request = ChatRequest.model_validate(body_for(CASES[name]))
-    plan = make_plan(service.pairs[name], request, lambda lm, *text: lm.tokenizer.render(*text))
+    pair = service.pairs[name]
+    plan = plan_prompt(
+        pair.sharer, pair.receiver, pair.aligner, request.conversation, request.prefix
+    )
     assert plan == plan_of(CASES[name])
 
 
@@ -95,5 +99,5 @@ def test_special_tokens_from_their_ids(service, monkeypatch):
     translate = service.pairs[case["name"]].aligner.translate
     translated = [translate(token) for token in plan.receiver.ids[start:end]]
     assert translated == plan.sharer.ids[source : source + end - start]
-    monkeypatch.setitem(METHODS, "c2c", lambda turn: follow_plan(turn, plan))
+    monkeypatch.setitem(METHODS, "c2c", lambda turn: follow_plan(turn, plan, []))
     check_case(case, *ask_all(service, [body_for(case)]))

@@ -8,6 +8,7 @@ import torch
 
 from kvmeld.engines.embedded.compiled import CompiledDecode
 from kvmeld.engines.embedded.graphs import GraphedDecode
+from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.scheduler import Scheduler
 from support import (
     CASES,
@@ -54,7 +55,7 @@ def test_every_kind_of_job_survives_preemption(monkeypatch):
     monkeypatch.setattr(Scheduler, "_preempt", spy)
     service = make_service(ENTRIES, page_size=2)
     for runner in service.engine.runners.values():
-        runner.scheduler = Scheduler(pages=112, page_size=2, step_tokens=32)
+        runner.scheduler = Scheduler(Pages(112), page_size=2, step_tokens=32)
     check_all_together(service)
     assert any(job.side for job in preempted)
     assert any(job.capture for job in preempted)

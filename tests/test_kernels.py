@@ -19,6 +19,7 @@ from support import (
     DEVICE,
     ask_all,
     assert_close,
+    assert_logits,
     body_for,
     entry_for,
     greedy_of,
@@ -176,7 +177,7 @@ def test_cuda_path_rehearsed_on_the_cpu():
     bodies = [body_for(case) | {"max_tokens": 3, "method": case.get("method")} for case in cases]
     *helped, alone = ask_all(service, bodies)
     for case, reply in zip(cases, helped, strict=False):
-        assert_close(reply.logits, case["logits"])
+        assert_logits(reply.first, case["logits"])
         assert (reply.tokens, reply.done.draft_ids) == (
             greedy_of(case)[:3],
             case.get("draft_ids", []),

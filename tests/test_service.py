@@ -111,7 +111,7 @@ def test_a_warm_cache_changes_no_answer(engine, tmp_path):
         cold = [plain_answer(service, body) for body in bodies]
         for index in [*order, 3, *order]:
             (reply,) = ask_all(service, [bodies[index]])
-            assert_close(reply.logits, cold[index].logits)
+            assert_close(reply.first, cold[index].first)
             assert reply.tokens == cold[index].tokens
 
 

@@ -13,6 +13,8 @@ from kvmeld_adapters.errors import InputError
 
 Messages = Sequence[Mapping[str, str]]
 
+MOST_CHARACTERS_A_TOKEN = 32  # longer text is refused without being tokenized
+
 
 class Prompt(NamedTuple):
     ids: list[int]
@@ -88,6 +90,11 @@ class ChatTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
+
+    def fits(self, messages: Messages, tokens: int) -> bool:
+        """Whether the prompt has at most `tokens`. A far longer one is not tokenized."""
+        size = sum(len(message["content"]) for message in messages)
+        return size <= tokens * MOST_CHARACTERS_A_TOKEN and len(self.render(messages).ids) <= tokens
 
     def render(
         self, messages: Messages, prefix: str = "", options: Mapping[str, Any] | None = None

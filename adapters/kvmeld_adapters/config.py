@@ -2,15 +2,24 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from kvmeld_adapters.references import split_revision
 
 Alignment = Literal["none", "first", "longest"]
+Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelSpec(Strict):
@@ -55,14 +64,51 @@ class BridgeConfig(_AdapterConfig):
     max_draft_tokens: PositiveInt = 512
     evidence_prompt: str | None = None  # the system message for evidence that brings none
     answer_ratio: float | None = Field(None, gt=0, le=100)  # default answer cap over draft cap
+    paced_layers: list[NonNegativeInt] | None = None  # each reads one draft token at a time
+    source: Literal["draft", "prompt"] = "draft"  # whose KV is sent
+
+    @model_validator(mode="after")
+    def _paces_mapped_layers(self) -> Self:
+        paced = self.paced_layers or []
+        if len(set(paced)) < len(paced) or not set(paced) < set(self.layer_map):
+            raise ValueError("paced_layers must be some, but not all, of the layer_map's")
+        if paced and self.source == "prompt":
+            raise ValueError("paced_layers follow a draft, so the source cannot be the prompt")
+        return self
 
 
-class FuserConfig(_AdapterConfig):
-    method: Literal["c2c"] = "c2c"
-    alignment: Alignment = "none"
+class FuserShape(Strict):
     hidden_dim: PositiveInt = 1024
     intermediate_dim: PositiveInt = 1024
     depth: int = Field(3, ge=2, le=64)  # the authors' `num_layers`
+    form: Literal["project", "fuse", "gate"] = "gate"  # the paper's ablations, then its method
 
 
-AdapterConfig = Annotated[BridgeConfig | FuserConfig, Field(discriminator="method")]
+class FuserConfig(FuserShape, _AdapterConfig):
+    method: Literal["c2c"] = "c2c"
+    alignment: Alignment = "none"
+    projected_width: PositiveInt | None = None  # an MLP first maps the sharer's KV to this
+
+
+class LatentConfig(FuserShape):
+    """Every sharer projects into one space, which every receiver fuses from."""
+
+    format_version: Literal[1] = 1
+    method: Literal["c2c_latent"] = "c2c_latent"
+    sharers: list[ModelSpec] = Field(min_length=1)
+    receivers: list[ModelSpec] = Field(min_length=1)
+    latent_width: PositiveInt
+    alignments: list[list[Alignment]]  # by sharer, then receiver
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if not all(spec.name and spec.layers for spec in (*self.sharers, *self.receivers)):
+            raise ValueError("each model needs its name and layers")
+        if [len(row) for row in self.alignments] != [len(self.receivers)] * len(self.sharers):
+            raise ValueError(
+                "alignments needs a row for each sharer, and a column for each receiver"
+            )
+        return self
+
+
+AdapterConfig = Annotated[BridgeConfig | FuserConfig | LatentConfig, Field(discriminator="method")]

@@ -1,19 +1,49 @@
-"""Reading the YAML files that people write."""
+"""Writing files so that a crash loses nothing."""
 
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-
-import yaml
+from typing import IO, Any
 
 from kvmeld_adapters.errors import InputError
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write under. The file takes the place of `path` only once it is whole."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        with path.open("rb") as file:
-            content = yaml.safe_load(file) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a mapping of names to values")
-    return {str(name): value for name, value in content.items()}
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def claim_folder(folder: Path, run: dict[str, Any]) -> IO[str]:
+    """Take a folder for the work that `run` describes, new or begun, until the file is closed."""
+    manifest, text = folder / "run.json", json.dumps(run, indent=2)
+    if not manifest.exists():
+        if folder.exists() and any(path.suffix != ".partial" for path in folder.iterdir()):
+            raise InputError(f"{folder} is in the way: remove it, or choose another --out")
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(manifest) as partial:
+            partial.write_text(text, encoding="utf-8")
+    with ExitStack() as unless_claimed:
+        file = unless_claimed.enter_context(manifest.open(encoding="utf-8"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"another run is working in {folder}") from error
+        earlier = json.load(file)
+        if changed := [k for k, value in json.loads(text).items() if value != earlier.get(k)]:
+            raise InputError(
+                f"{folder} holds a run with other settings ({', '.join(changed)}): "
+                "repeat its command to finish it, remove the folder, or choose another --out"
+            )
+        unless_claimed.pop_all()
+    return file

@@ -1,7 +1,9 @@
 """Loading language models by reference: a folder, or `owner/name[@revision]` on the Hub."""
 
+import hashlib
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +55,17 @@ class LanguageModel:
             kv_width=shape.width,
         )
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the model does: its commit, or its folder's files' sizes and times."""
+        stats = {path.name: path.stat() for kind in _MODEL_FILES for path in self.folder.glob(kind)}
+        files = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
+        return self.revision or hashlib.sha256(repr((self.name, files)).encode()).hexdigest()
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config).num_parameters() * dtype.itemsize
+
     @property
     def end_ids(self) -> frozenset[int]:
         """The tokens that end an answer."""
@@ -83,6 +96,15 @@ class LanguageModel:
             return hook_model(self.load(device, dtype))
         except UnsupportedModelError as error:
             raise InputError(str(error)) from error
+
+
+def can_share_ids(sharer: LanguageModel, receiver: LanguageModel) -> bool:
+    """Whether the sharer can read the receiver's ids. Added tokens may differ, as Qwen's do."""
+    ours, theirs = receiver.tokenizer.hf, sharer.tokenizer.hf
+    added, known = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder}, theirs.get_vocab()
+    return len(ours) <= sharer.config.vocab_size and all(
+        known.get(text) == i for text, i in ours.get_vocab().items() if i not in added
+    )
 
 
 def download_model(reference: str) -> Source:

@@ -4,7 +4,6 @@ The result has no guards and fits any size along its varying axes, so nothing ca
 """
 
 import hashlib
-import os
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kvmeld_kernels import linear
+from kvmeld_kernels.folders import cache_home
 
 Function = Callable[[list[Tensor]], list[Tensor]]
 
@@ -58,7 +58,7 @@ def _build(function: Function, inputs: Sequence[Input]) -> Path:
     program = torch.export.export(_Module(function), (examples,), dynamic_shapes=(dynamic,))
     processor = sorted(torch.cpu.get_capabilities().items())
     key = repr((program.graph_module.code, inputs, _OPTIONS, torch.__version__, processor))
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvmeld"
+    root = cache_home()
     path = root / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
     if not path.exists():
         root.mkdir(parents=True, exist_ok=True)

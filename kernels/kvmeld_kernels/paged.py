@@ -17,7 +17,7 @@ from torch import Tensor
 from kvmeld_kernels.rope import Rope, unrotate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reads:
     """Which cached entries each query attends to. A query with an empty range gets zeros.
 

@@ -23,5 +23,6 @@ def show_logs() -> None:
         logger.setLevel(logging.INFO)
 
 
-def progress() -> Progress:
-    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
+def progress(shown: bool = True) -> Progress:
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    return Progress(*columns, console=console, disable=not (shown and console.is_terminal))

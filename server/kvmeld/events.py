@@ -15,7 +15,7 @@ class Accepted(NamedTuple):
 class Delta(NamedTuple):
     token: int
     text: str  # may lag behind the tokens, and catches up by the last one
-    scores: list[float] | None = None
+    logprobs: dict[int, float] | None = None
 
 
 class Done(NamedTuple):

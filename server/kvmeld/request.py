@@ -1,10 +1,11 @@
 """A chat request: OpenAI's fields, some of vLLM's, and ours."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
-Method = Literal["c2c", "draft_kv", "receiver_only", "sharer_only"]
+Method = Literal["c2c", "draft_kv", "t2t", "t_c2c", "route", "receiver_only", "sharer_only"]
 
 MOST_MESSAGES = 4096
 
@@ -18,8 +19,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "presence_penalty": [0],
     "frequency_penalty": [0],
     "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "tool_calls": [[]],
@@ -89,6 +88,8 @@ class ChatRequest(_Object):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
     ignore_eos: bool = False
     return_token_ids: bool = False
     chat_template_kwargs: dict[str, JsonValue] = {}
@@ -98,6 +99,7 @@ class ChatRequest(_Object):
     sharer_messages: Conversation | None = None
     max_draft_tokens: int | None = Field(None, ge=0)
     return_draft: bool = False
+    route_threshold: float | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -112,11 +114,15 @@ class ChatRequest(_Object):
         return self
 
     @property
+    def most_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
     def prefix(self) -> str:
         """What the answer continues."""
         return self.messages[-1].content if self.continue_final_message else ""
 
     @property
-    def conversation(self) -> list[dict[str, str]]:
+    def conversation(self) -> Sequence[Mapping[str, str]]:
         """The messages without the prefix."""
         return [m.plain() for m in self.messages[: -1 if self.continue_final_message else None]]

@@ -7,8 +7,8 @@ from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationErr
 
 from kvmeld_adapters.config import Alignment, Strict
 from kvmeld_adapters.errors import InputError, explain
-from kvmeld_adapters.files import read_yaml
 from kvmeld_adapters.references import DEFAULT_ADAPTER, short_name
+from kvmeld_adapters.yaml_files import read_yaml
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 EngineName = Literal["auto", "embedded", "vllm"]
@@ -23,8 +23,15 @@ class AdapterEntry(Strict):
 class ModelEntry(Strict, coerce_numbers_to_str=True):
     name: str = Field(min_length=1)
     receiver: str | None = None
+    sharer: str | None = None
     fusion: Literal["parallel", "sequential"] = "sequential"
-    adapters: list[AdapterEntry] = Field(min_length=1)
+    adapters: list[AdapterEntry] = []
+
+    @model_validator(mode="after")
+    def _names_its_models(self) -> Self:
+        if not self.adapters and not (self.receiver and self.sharer):
+            raise ValueError("an entry needs adapters, or else both receiver and sharer")
+        return self
 
 
 class Settings(Strict, coerce_numbers_to_str=True):
@@ -59,9 +66,9 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
     model = {name: given.pop(name) for name in list(given) if name not in Settings.model_fields}
     values = (read_yaml(config) if config else {}) | given
     from_file = config and "models" in values and "adapter" not in model
-    if not from_file:
-        if {"sharer", "receiver"} <= model.keys() and "adapter" not in model:
-            raise InputError("a pair of models needs an adapter: make one with `kvmeld train`")
+    if not from_file and {"sharer", "receiver"} <= model.keys() and "adapter" not in model:
+        values["models"] = [{"name": short_name(model["receiver"])} | model]
+    elif not from_file:
         adapter = model.pop("adapter", DEFAULT_ADAPTER)
         values["models"] = [{"name": short_name(adapter), "adapters": [{"path": adapter}]}]
     try:
@@ -93,4 +100,6 @@ def _override(models: list[dict[str, Any]], flags: dict[str, str]) -> None:
     if len(models) > 1 or ("sharer" in flags and len(models[0]["adapters"]) > 1):
         raise InputError(f"--{', --'.join(flags)} cannot tell which entry of the file is meant")
     for name, value in flags.items():
-        (models[0]["adapters"][0] if name == "sharer" else models[0])[name] = value
+        (models[0]["adapters"][0] if name == "sharer" and models[0]["adapters"] else models[0])[
+            name
+        ] = value

@@ -5,13 +5,18 @@ query ever reads a pad, so here each is only a gap in the positions.
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from kvmeld_adapters.chat import ChatTokenizer, Messages, Prompt
 from kvmeld_adapters.config import Alignment
 from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.models import LanguageModel
 
 
 class Section(NamedTuple):
@@ -37,6 +42,24 @@ class Plan(NamedTuple):
     sharer: Tokens
     fused: list[Section]  # in order; never the last token
 
+    @property
+    def sharer_end(self) -> int:
+        """How many of the sharer's tokens must be computed."""
+        start, end, source = self.fused[-1]
+        return source + end - start
+
+    def sections_of(self, kv: Tensor, made_for: "Plan") -> list[Tensor]:
+        """Cut a sharer's KV into what each section fuses.
+
+        In a control, it was made for another prompt, and is cut short or repeated to fit this one.
+        """
+        own = [kv[:, :, source : source + end - start] for start, end, source in made_for.fused]
+        lengths = [end - start for start, end, _ in self.fused]
+        if lengths == [part.shape[2] for part in own]:
+            return own
+        joined = torch.cat(own, dim=2)
+        return list(joined[:, :, torch.arange(sum(lengths)) % joined.shape[2]].split(lengths, 2))
+
 
 def unaligned(prompt: Prompt, prefix_tokens: int) -> Plan:
     """The sharer reads the receiver's ids. The answer's prefix, or the last token, is unfused."""
@@ -45,13 +68,19 @@ def unaligned(prompt: Prompt, prefix_tokens: int) -> Plan:
     return Plan(tokens, tokens, [Section(0, end, 0)] if end > 0 else [])
 
 
-def same_vocabulary(receiver: ChatTokenizer, sharer: ChatTokenizer) -> bool:
-    """Whether the sharer can read the receiver's ids. Added tokens may differ, as Qwen's do."""
-    theirs = sharer.hf.get_vocab()
-    added = {*receiver.hf.added_tokens_decoder, *sharer.hf.added_tokens_decoder}
-    return all(
-        theirs.get(text) == i for text, i in receiver.hf.get_vocab().items() if i not in added
-    )
+def plan_prompt(
+    sharer: LanguageModel,
+    receiver: LanguageModel,
+    aligner: "Aligner | None",
+    messages: Messages,
+    prefix: str,
+    render: Callable[[LanguageModel, Messages, str], Prompt] | None = None,
+) -> Plan:
+    render = render or (lambda model, *text: model.tokenizer.render(*text))
+    prompt = render(receiver, messages, prefix)
+    if not aligner:
+        return unaligned(prompt, len(receiver.tokenizer.encode(prefix).ids))
+    return aligner.plan(messages, prefix, prompt, render(sharer, messages, prefix))
 
 
 class Aligner:

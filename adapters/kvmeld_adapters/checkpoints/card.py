@@ -5,8 +5,15 @@ from pathlib import Path
 import yaml
 
 from kvmeld_adapters.c2c.fuser import Fuser
+from kvmeld_adapters.c2c.latent import LatentSpace
 from kvmeld_adapters.checkpoints.native import Adapter
 from kvmeld_adapters.config import ModelSpec
+
+_TITLES = {
+    "draft_kv": "Draft-KV bridge",
+    "c2c": "Cache-to-Cache fuser",
+    "c2c_latent": "Cache-to-Cache latent space",
+}
 
 
 def describe_shape(spec: ModelSpec) -> str:
@@ -17,22 +24,34 @@ def describe_shape(spec: ModelSpec) -> str:
     return f"{spec.layers} layers, {width}" if spec.layers else width
 
 
+def _models(adapter: Adapter) -> dict[str, ModelSpec]:
+    if not isinstance(adapter, LatentSpace):
+        return {"Sharer": adapter.config.sharer, "Receiver": adapter.config.receiver}
+    roles = ("Sharer", adapter.config.sharers), ("Receiver", adapter.config.receivers)
+    return {f"{role} {n}": spec for role, specs in roles for n, spec in enumerate(specs, 1)}
+
+
 def describe(adapter: Adapter) -> dict[str, str]:
-    config = adapter.config
-    facts = {"Method": str(config.method)}
-    for role, spec in (("Sharer", config.sharer), ("Receiver", config.receiver)):
+    facts = {"Method": str(adapter.config.method)}
+    for role, spec in _models(adapter).items():
         facts[role] = f"{spec.reference or 'not named'} ({describe_shape(spec)})"
-    pairs = sorted(config.layer_map.items())
+    count, dtype = sum(p.numel() for p in adapter.parameters()), next(adapter.parameters()).dtype
+    facts["Parameters"] = f"{count:,} in {str(dtype).removeprefix('torch.')}"
+    if isinstance(adapter, LatentSpace):
+        return facts | {"Latent width": str(adapter.config.latent_width)}
+    pairs = sorted(adapter.config.layer_map.items())
     facts["Layers (receiver <- sharer)"] = ", ".join(f"{r} <- {s}" for r, s in pairs)
-    count = sum(p.numel() for p in adapter.parameters())
-    facts["Parameters"] = f"{count:,} in {str(adapter.gate_logit.dtype).removeprefix('torch.')}"
     gates = adapter.gate_logit.float()
     if isinstance(adapter, Fuser):
         facts["Open gates"] = f"{int((gates > 0).sum())} of {gates.numel()}"
         facts["Token alignment"] = adapter.config.alignment
+        projector = ", after a projector" if adapter.config.projected_width else ""
+        facts["Form"] = adapter.config.form + projector
     else:
+        facts["Paced layers"] = ", ".join(map(str, adapter.paced_layers)) or "none"
         facts["Gates"] = f"{gates.tanh().min():.2f} to {gates.tanh().max():.2f}"
-        facts["Draft length"] = f"up to {adapter.config.max_draft_tokens} tokens"
+        drafts = f"a draft of up to {adapter.config.max_draft_tokens} tokens"
+        facts["Message"] = drafts if adapter.config.source == "draft" else "the sharer's prompt"
     return facts
 
 
@@ -45,9 +64,9 @@ def provenance_of(card: Path) -> str:
 def make_card(adapter: Adapter, provenance: str) -> str:
     """A Hub model card. `provenance` is Markdown that says where the weights came from."""
     config = adapter.config
-    models = [spec.name for spec in (config.sharer, config.receiver) if spec.revision]
+    models = [spec.name for spec in _models(adapter).values() if spec.revision]
     metadata = {"library_name": "kvmeld", "tags": [config.method]}
     header = yaml.safe_dump(metadata | ({"base_model": models} if models else {}))
-    title = "Cache-to-Cache fuser" if config.method == "c2c" else "Draft-KV bridge"
+    title = _TITLES[config.method]
     facts = "\n".join(f"- {name}: {value}" for name, value in describe(adapter).items())
     return f"---\n{header}---\n\n# {title}\n\n{facts}\n\n{provenance.strip()}\n"

@@ -8,15 +8,19 @@ from huggingface_hub import snapshot_download
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
+from kvmeld_adapters.c2c.fuser import Fuser
+from kvmeld_adapters.c2c.latent import LatentSpace
 from kvmeld_adapters.checkpoints import c2c_authors, draft_kv_authors, native
 from kvmeld_adapters.checkpoints.card import describe_shape
+from kvmeld_adapters.checkpoints.scores import AUDIT
+from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError, explain
-from kvmeld_adapters.models import LanguageModel
+from kvmeld_adapters.models import LanguageModel, can_share_ids
 from kvmeld_adapters.references import BUNDLED
 
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<inside>[^@]*))?(?:@(?P<revision>.+))?")
 _FILES = [native.CONFIG, native.WEIGHTS, native.CARD, draft_kv_authors.BEST, "projector_*"]
-_FILES += ["config.json", "final/projector_*"]
+_FILES += ["config.json", "final/projector_*", AUDIT]
 
 
 def locate(reference: str) -> Path:
@@ -51,6 +55,12 @@ def load_adapter(reference: str) -> native.Adapter:
         raise InputError(f"adapter {reference}: {error}") from error
 
 
+def load_for_pair(reference: str, sharer: str | None, receiver: str | None) -> Bridge | Fuser:
+    """The models' names matter only to a latent space, which holds several pairs."""
+    adapter = load_adapter(reference)
+    return adapter.pair(sharer, receiver) if isinstance(adapter, LatentSpace) else adapter
+
+
 def _read(path: Path) -> native.Adapter:
     if path.is_file():
         return draft_kv_authors.read(path)
@@ -66,7 +76,7 @@ def _read(path: Path) -> native.Adapter:
     )
 
 
-def check_fit(adapter: native.Adapter, sharer: LanguageModel, receiver: LanguageModel) -> None:
+def check_fit(adapter: Bridge | Fuser, sharer: LanguageModel, receiver: LanguageModel) -> None:
     """Refuse models whose KV is not the shape that the adapter was made for."""
     config = adapter.config
     for role, wanted, model, deepest in (
@@ -84,3 +94,8 @@ def check_fit(adapter: native.Adapter, sharer: LanguageModel, receiver: Language
                 f"the adapter needs a {role} with {describe_shape(wanted)} and uses its layer "
                 f"{deepest}, but {model.name} has {describe_shape(actual)}"
             )
+    if isinstance(adapter, Bridge) and adapter.paced_layers and not can_share_ids(sharer, receiver):
+        raise InputError(
+            f"the bridge's paced layers follow the draft token by token, but {sharer.name} and "
+            f"{receiver.name} have different vocabularies"
+        )

@@ -1,7 +1,8 @@
 """Our format: a folder with a config, one safetensors file and a card."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,18 +11,22 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from kvmeld_adapters.c2c.fuser import Fuser
-from kvmeld_adapters.config import AdapterConfig, BridgeConfig, FuserConfig
+from kvmeld_adapters.c2c.latent import LatentSpace
+from kvmeld_adapters.checkpoints.scores import AUDIT
+from kvmeld_adapters.config import AdapterConfig
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError
 
-Adapter = Bridge | Fuser
+Adapter = Bridge | Fuser | LatentSpace
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
+RECIPE, PLOT, LOGS = "recipe.json", "loss.png", "tensorboard"  # which training adds
+_OURS = {CONFIG, WEIGHTS, CARD, RECIPE, PLOT, LOGS, AUDIT}
 
 
 def read(folder: Path) -> Adapter:
     text = (folder / CONFIG).read_text(encoding="utf-8-sig")
-    config: BridgeConfig | FuserConfig = TypeAdapter(AdapterConfig).validate_json(text)
+    config: AdapterConfig = TypeAdapter(AdapterConfig).validate_json(text)
     adapter, tensors = empty(config), load_file(folder / WEIGHTS)
     check_tensors(WEIGHTS, tensors, {name: t.shape for name, t in adapter.state_dict().items()})
     # Copies do not change with the file, and multiply faster than its small mapped pages.
@@ -29,9 +34,11 @@ def read(folder: Path) -> Adapter:
     return adapter
 
 
-def empty(config: BridgeConfig | FuserConfig) -> Adapter:
+def empty(config: AdapterConfig) -> Adapter:
     """An adapter that has shapes and no storage, for `load_state_dict(..., assign=True)`."""
     with torch.device("meta"):
+        if config.method == "c2c_latent":
+            return LatentSpace(config)
         return Bridge(config) if config.method == "draft_kv" else Fuser(config)
 
 
@@ -55,14 +62,24 @@ def check_tensors(
             raise InputError(f"{name} in {source} holds NaN or infinity")
 
 
-def require_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+def require_vacant(folder: Path, overwrite: bool = False) -> None:
+    """Even `overwrite` gives up only a folder that holds an adapter and nothing else."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    if overwrite and (others := names - _OURS):
+        raise InputError(f"{folder} is not replaced: {min(others)} in it is no part of an adapter")
+    if folder.is_file() or (names and not overwrite):
         raise InputError(f"{folder} already exists: remove it, or choose another folder")
 
 
 def write(adapter: Adapter, card: str, folder: Path) -> None:
-    """Write the whole folder or nothing. An existing adapter is never replaced."""
-    require_vacant(folder)
+    with writing(adapter, card, folder):
+        pass
+
+
+@contextmanager
+def writing(adapter: Adapter, card: str, folder: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Write the whole folder or nothing. More files may be added to the one yielded."""
+    require_vacant(folder, overwrite)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -73,4 +90,7 @@ def write(adapter: Adapter, card: str, folder: Path) -> None:
         tensors = {name: t.contiguous().cpu() for name, t in adapter.state_dict().items()}
         save_file(tensors, staged / WEIGHTS)
         (staged / WEIGHTS).chmod((staged / CONFIG).stat().st_mode)  # safetensors ignores the umask
+        yield staged
+        if overwrite and folder.exists():
+            folder.replace(Path(scratch, "replaced"))
         staged.replace(folder)

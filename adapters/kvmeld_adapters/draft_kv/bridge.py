@@ -1,37 +1,63 @@
 """The bridge: linear maps from a draft's KV to a side memory, and a gate for each KV head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from kvmeld_adapters.config import BridgeConfig
+from kvmeld_kernels.side import Pace, SideMemory
 
 
 class Bridge(nn.Module):
-    """Its tensors' first axis follows the receiver's layers in ascending order."""
+    """Each tensor's first axis follows the receiver's layers that it serves, in ascending order.
+
+    A paced layer reads one entry at a time, so it has a map for values and none for keys.
+    """
 
     def __init__(self, config: BridgeConfig) -> None:
         super().__init__()
         self.config = config
         self.receiver_layers = sorted(config.layer_map)
         self.sharer_layers = sorted(set(config.layer_map.values()))
-        self._sources = [
-            self.sharer_layers.index(config.layer_map[r]) for r in self.receiver_layers
-        ]
-        layers = len(self.receiver_layers)
-        shape = (layers, 2, config.receiver.kv_width, config.sharer.kv_width)  # 2: key, value
-        self.weight = nn.Parameter(torch.zeros(shape))
-        self.gate_logit = nn.Parameter(torch.zeros(layers, config.receiver_heads))
+        self.paced_layers = sorted(config.paced_layers or ())
+        self.attending_layers = [r for r in self.receiver_layers if r not in self.paced_layers]
+        widths = config.receiver.kv_width, config.sharer.kv_width
+        self.weight = nn.Parameter(torch.zeros(len(self.attending_layers), 2, *widths))  # K, V
+        if self.paced_layers:
+            self.paced_weight = nn.Parameter(torch.zeros(len(self.paced_layers), *widths))
+        self.gate_logit = nn.Parameter(torch.zeros(len(config.layer_map), config.receiver_heads))
 
-    def inputs(self, kv: Tensor) -> Tensor:
-        """Arrange captured KV as each map reads it: [receiver layers, 2, tokens, sharer width]."""
-        return kv.flatten(3)[self._sources]
+    def source(self, layer: int) -> int:
+        """Which of the captured layers a receiver's layer reads."""
+        return self.sharer_layers.index(self.config.layer_map[layer])
 
     def forward(self, kv: Tensor) -> Tensor:
-        """Map pre-RoPE KV [sharer_layers, 2, tokens, heads, head_dim] to a side memory.
+        """Map pre-RoPE KV [sharer_layers, 2, tokens, heads, head_dim] to a side memory's.
 
         The result is [receiver_layers, 2, tokens, heads, head_dim], before the receiver's k-norm.
         Attention is linear in its values, so the gates are folded into them.
         """
-        projected = self.inputs(kv).to(self.weight.dtype) @ self.weight.mT
+        sent, mapped = kv.flatten(3), {}
+        for layer, weight in zip(self.attending_layers, self.weight, strict=True):
+            mapped[layer] = sent[self.source(layer)] @ weight.mT.to(kv.dtype)
+        for index, layer in enumerate(self.paced_layers):
+            values = sent[self.source(layer), 1] @ self.paced_weight[index].T.to(kv.dtype)
+            mapped[layer] = torch.stack([torch.zeros_like(values), values])
+        projected = torch.stack([mapped[layer] for layer in self.receiver_layers])
         keys, values = projected.unflatten(-1, (self.config.receiver_heads, -1)).unbind(1)
-        return torch.stack([keys, values * self.gate_logit.tanh()[:, None, :, None]], dim=1)
+        gates = self.gate_logit.tanh().to(kv.dtype)[:, None, :, None]
+        return torch.stack([keys, values * gates], dim=1)
+
+    def side_memory(
+        self, kv: Tensor, draft: Sequence[int], prompt: Sequence[int], prefix_tokens: int
+    ) -> SideMemory:
+        """`kv` is what `forward` gave. The receiver's `prompt` ends with its answer's prefix.
+
+        Paced layers show each draft token as the answer reaches its place. They stay shut when
+        the prefix is not how the draft begins, for then the two cannot keep in step.
+        """
+        begins = len(prompt) - prefix_tokens
+        in_step = list(prompt[begins:]) == list(draft[:prefix_tokens])
+        pace = Pace(self.paced_layers, begins - 1 if in_step else None)
+        return SideMemory(self.receiver_layers, kv, pace)

@@ -1,21 +1,52 @@
-# A bridge that carries short answers.
-layers: 6
-max_prompt_tokens: 176
-max_draft_tokens: 64
-evidence_prompt: Answer the question using the information given.
-answer_ratio: 1.0 # it learns to follow the draft, and has nothing to say past its end
-warm_start:
-  examples: 600
+# A bridge in minutes. The task stage is left out if the data has no short answers.
+max_prompt_tokens: 256
+bridge:
+  layers: 4
+  paced: 4
+  max_draft_tokens: 128
+  evidence_prompt: Answer the question using the information given.
+  answer_ratio: 1.0 # it follows the draft, and has nothing to say past the end of one cut short
+  warm_start: {examples: 450}
 stages:
-  - objective: reconstruction
-    examples: 1400
-    updates: 200
-    learning_rate: 3.0e-4
-    gate_learning_rate: 1.0e-2
-  - objective: answer_alignment
+  reconstruction:
+    objective: reconstruction
+    rows: 450
+    held_out: 24
+    kinds: {chat: 8, question: 1, math: 1, choice: 0.1, evidence: 0.1}
+    max_tokens: 72
+    scramble: 0.12
+    numbers: 0.25
+    in_context: 0.6
+    unpaced: 0.4
+    updates: 90
+    epochs: 6
+    batch_size: 8
+  follow:
+    objective: answer
     target: draft
-    examples: 1100
-    updates: 200
+    rows: 64
+    held_out: 12
+    kinds: {chat: 3, evidence: 1, question: 1, math: 0.3}
+    evidence: sharer
+    max_draft_tokens: 64
+    unpaced: 0.15
+    updates: 15
+    epochs: 4
+    batch_size: 8
     learning_rate: 2.0e-4
     gate_learning_rate: 5.0e-3
+    replay_every: 3
+  task:
+    objective: task
+    rows: 320
+    held_out: 40
+    kinds: {choice: 8, evidence: 1}
+    max_draft_tokens: 24
+    max_tokens: 24
+    updates: 50
+    epochs: 3
+    learning_rate: 1.5e-4
+    gate_learning_rate: 5.0e-3
     replay_every: 5
+    evaluate_every: 20
+    select: {slack: 0.1}

@@ -1,1 +1,1 @@
-"""Training a bridge."""
+"""Training adapters: one loop, and what each method gives it."""

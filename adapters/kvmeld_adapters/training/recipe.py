@@ -1,64 +1,138 @@
 """A training run, as data."""
 
-from pathlib import Path
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from kvmeld_adapters.config import Strict
-from kvmeld_adapters.errors import InputError, explain
-from kvmeld_adapters.files import read_yaml
+from kvmeld_adapters.config import Alignment, FuserShape, Names, Strict
+from kvmeld_adapters.data.row import Kind
+from kvmeld_adapters.data.wording import Evidence, Wordings
+from kvmeld_adapters.yaml_files import load_settings
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class WarmStart(Strict):
     examples: PositiveInt = 600  # of the first stage's
     ridge: PositiveFloat = 0.01  # times the number of tokens
     gate_logit: float = 0.5
+    paced_gain: PositiveFloat = 4.0  # a paced layer's values, over the receiver's own
 
 
-class Stage(Strict):
-    objective: Literal["reconstruction", "answer_alignment"]
-    examples: PositiveInt
-    updates: PositiveInt
-    batch_size: PositiveInt = 16
-    learning_rate: PositiveFloat = 3e-4
-    gate_learning_rate: PositiveFloat = 1e-2
-    target: Literal["reference", "draft"] = "reference"  # what answer alignment teaches
-    scramble: float = Field(0, ge=0, le=1)  # the share of words that reconstruction randomises
-    numbers: float = Field(0, ge=0, le=1)  # the share of those that become numbers
-    max_tokens: PositiveInt | None = None  # for messages, instead of `max_draft_tokens`
-    in_context: bool = False  # reconstruction under the row's prompt, not an instruction
-    replay_every: int | None = Field(None, ge=2)  # every nth update is from the first stage
-
-
-class Recipe(Strict):
-    sharer: str
-    receiver: str
-    data: list[Path] = Field(min_length=1)
-    seed: int = 0
-    start_from: str | None = None  # a bridge to train further, instead of the warm start
-    layers: PositiveInt = 4
-    max_prompt_tokens: PositiveInt = 1024
+class BridgePlan(Strict):
+    layers: PositiveInt = 4  # that attend to the whole message
+    layer_map: dict[NonNegativeInt, NonNegativeInt] | None = None  # instead of choosing them
+    paced: NonNegativeInt = 0  # more layers, where the two models share a vocabulary
+    warm_start: WarmStart | None = WarmStart()  # None: Xavier maps and shut gates
+    source: Literal["draft", "prompt"] = "draft"
     max_draft_tokens: PositiveInt = 64
     evidence_prompt: str | None = None
     answer_ratio: float | None = Field(None, gt=0, le=100)
-    warm_start: WarmStart = WarmStart()
-    stages: list[Stage] = Field(min_length=1)
+    instruction: str = "Repeat the hidden message word for word."
+    instruction_system: str | None = None
+
+
+class FuserPlan(FuserShape):
+    layer_map: Literal["terminal", "depth_normalised"] = "terminal"
+    alignment: Alignment | Literal["auto"] = "auto"  # auto: `longest` if the vocabularies differ
+    projector: bool = False  # C2C-C
+    latent_width: PositiveInt | None = None  # of a space that all the models share
+    gate_logit: float = 0.0
+    temperatures: tuple[PositiveFloat, PositiveFloat] = (1.0, 0.001)  # the gates' first and last
+    zero_start: bool = False  # begin by adding nothing
+
+
+class Selection(Strict):
+    """A snapshot is eligible if it keeps the reconstruction that the stage began with."""
+
+    tolerance: NonNegativeFloat = 0.1  # as a share of that loss, and of its lead on no message
+    slack: NonNegativeFloat = 0.0  # nats, on top
+
+
+class OverfitCheck(Strict):
+    examples: int = Field(32, ge=2)
+    updates: PositiveInt = 300
+    gain: Share = 0.05  # how far Matched must fall below Deranged and the receiver alone
+
+
+class Stage(Strict):
+    objective: Literal["reconstruction", "answer", "task"]
+    rows: PositiveInt
+    held_out: NonNegativeInt = 48  # further rows, and at most a tenth of the data
+    kinds: dict[Kind, PositiveFloat] | None = Field(None, min_length=1)  # their shares of the rows
+    evidence: Evidence = "split"
+    max_prompt_tokens: PositiveInt | None = None  # instead of the recipe's
+
+    updates: NonNegativeInt
+    epochs: PositiveFloat | None = None  # caps `updates`, for small data
+    batch_size: PositiveInt = 16
+    learning_rate: PositiveFloat = 3e-4
+    gate_learning_rate: PositiveFloat = 1e-2
+    weight_decay: NonNegativeFloat = 0.0
+    warmup: Share = 0.05  # the rate rises over the first of the updates
+    decay: Share = 0.5  # and falls over the last
+    replay_every: int | None = Field(None, ge=2)
+    replay: Names | None = None  # the stages replayed in turn; None: the first
+    guard: NonNegativeFloat = 0.1  # the weight of a task's guard
+    guard_margin: NonNegativeFloat = 0.1  # nats a token
+    evaluate_every: PositiveInt | None = None  # updates, not counting replays
+    select: Selection | None = None
+
+    target: Literal["reference", "draft"] = "reference"
+    min_tokens: NonNegativeInt = 0  # of a reference answer
+    max_tokens: PositiveInt = 64  # of a reference answer
+    max_draft_tokens: PositiveInt | None = None  # instead of the bridge's
+    whole: bool = False  # pass over what is too long, instead of cutting it
+    key: bool = False  # a transmission key ends each reconstructed message
+    scramble: Share = 0  # of its words
+    numbers: Share = 0  # of those
+    in_context: Share = 0  # of rows, reconstructed under their own prompt
+    unpaced: Share = 0  # of rows, taught with the paced layers shut
+
+
+class Recipe(Strict):
+    method: Literal["draft_kv", "c2c"] = "draft_kv"
+    sharer: Names = Field(min_length=1)
+    receiver: Names = Field(min_length=1)
+    data: Names = Field(min_length=1)
+    exclude: Names = []  # data whose questions are never trained on
+    licences: dict[str, str] = {}  # for the card, by part of a dataset's name
+    max_rows: PositiveInt | None = None  # read from each dataset
+    wording: Wordings = Field("varied", validate_default=True)  # type: ignore[assignment]
+    seed: int = Field(0, ge=0, lt=2**32)
+    start_from: str | None = None
+    max_prompt_tokens: PositiveInt = 1024
+    micro_batch_tokens: PositiveInt = 2048
+    bridge: BridgePlan = BridgePlan()
+    fuser: FuserPlan = FuserPlan()
+    overfit_check: OverfitCheck | None = None
+    stages: dict[str, Stage] = Field(min_length=1)
 
     @model_validator(mode="after")
-    def _starts_with_reconstruction(self) -> Self:
-        if self.stages[0].objective != "reconstruction":
-            raise ValueError("the first stage must be reconstruction: the warm start uses its rows")
+    def _fits_together(self) -> Self:
+        objectives = [stage.objective for stage in self.stages.values()]
+        if self.method == "draft_kv" and objectives[0] != "reconstruction":
+            raise ValueError("the first stage must be reconstruction: to drop it, set updates to 0")
+        if self.method == "c2c" and "reconstruction" in objectives:
+            raise ValueError("a fuser has no message to reconstruct")
+        latent = self.method == "c2c" and self.fuser.latent_width
+        if len(self.sharer) + len(self.receiver) > 2 and not latent:
+            raise ValueError("several sharers or receivers need a c2c recipe's fuser.latent_width")
+        for name, stage in self.stages.items():
+            if unknown := set(stage.replay or ()) - set(self.stages):
+                raise ValueError(f"{name} replays {min(unknown)}, which is not a stage")
+            if self.method == "c2c" and stage.target == "draft":
+                raise ValueError("a fuser's sharer writes no draft to teach")
         return self
 
 
-def load_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
-    bundled = {path.stem: path for path in RECIPES.glob("*.yaml")}
-    if name not in bundled and not Path(name).is_file():
-        raise InputError(f"{name} is neither a file nor a recipe ({', '.join(sorted(bundled))})")
-    try:
-        return Recipe.model_validate(read_yaml(bundled.get(name, Path(name))) | overrides)
-    except ValidationError as error:
-        raise InputError(f"recipe {name}: {explain(error)}") from error
+def load_recipe(name: str, flags: dict[str, Any], assignments: Sequence[str] = ()) -> Recipe:
+    return load_settings(Recipe, name, "recipes", flags, assignments)

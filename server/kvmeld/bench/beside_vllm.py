@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from kvmeld.bench.workloads import HEADING, Sizes, conditions, make_request
-from kvmeld.engines.interface import Capture, Job, Sampling, SideMemory
+from kvmeld.engines.interface import Capture, Job, Sampling
 from kvmeld.engines.options import EngineOptions
 from kvmeld.engines.vllm.engine import VllmEngine
 from kvmeld.methods.drafts import collect
@@ -27,6 +27,7 @@ from kvmeld.request import ChatRequest
 from kvmeld.settings import load_settings
 from kvmeld.workers.build import pick_engine
 from kvmeld_adapters.models import LanguageModel, pick_device, pick_dtype
+from kvmeld_kernels.side import SideMemory
 
 _BATCHES = 1, 16
 _DECODED_TOKENS = 96
@@ -93,7 +94,7 @@ class _Stock:
 async def _measure(
     pair: Pair, options: EngineOptions, sizes: Sizes, requests: int
 ) -> dict[str, list[float]]:
-    sharer, receiver, seeds = pair.links[0].sharer, pair.receiver, count()
+    sharer, receiver, seeds = pair.sharer, pair.receiver, count()
     every = list(range(receiver.shape.layers))
     side_layers = every[-_SIDE_LAYERS:]
     shape = len(side_layers), 2, sizes.max_draft_tokens, *receiver.shape[1:]

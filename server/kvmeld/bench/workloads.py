@@ -41,7 +41,7 @@ def conditions(
     pair: Pair, device: torch.device, dtype: torch.dtype, sizes: Sizes, requests: int
 ) -> dict[str, Any]:
     return {
-        "sharer": pair.links[0].sharer.name,
+        "sharer": pair.sharer.name,
         "receiver": pair.receiver.name,
         "device": str(device),
         "dtype": str(dtype).removeprefix("torch."),

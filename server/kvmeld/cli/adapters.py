@@ -38,10 +38,10 @@ def convert(
     """Save an adapter in kvmeld's format. The options replace what it records."""
     from kvmeld_adapters.checkpoints import native
     from kvmeld_adapters.checkpoints.card import make_card, provenance_of
-    from kvmeld_adapters.checkpoints.load import load_adapter, locate
+    from kvmeld_adapters.checkpoints.load import load_for_pair, locate
 
     native.require_vacant(out)
-    loaded = load_adapter(adapter)
+    loaded = load_for_pair(adapter, sharer, receiver)
     changes: dict[str, object] = {"alignment": alignment} if alignment else {}
     if alignment and loaded.config.method != "c2c":
         raise InputError("--alignment is for fusers, and this adapter is a bridge")

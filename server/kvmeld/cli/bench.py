@@ -30,6 +30,9 @@ def bench(
     beside: Annotated[
         Literal["plain", "vllm"], Option(help="vllm: a fixed workload, beside stock vLLM.")
     ] = "plain",
+    audit: Annotated[
+        str | None, Option(metavar="DATA", help="Instead, time an audit of 16 of these rows.")
+    ] = None,
     out: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
 ) -> None:
     """Time requests over HTTP beside the plain transformers baseline.
@@ -41,14 +44,20 @@ def bench(
     if beside == "vllm" and (adapter or method or max_tokens or engine == "embedded"):
         raise InputError("--beside vllm takes no ADAPTER, --method, --max-tokens or other engine")
 
-    from kvmeld.bench import beside_plain, beside_vllm
+    from kvmeld.audit.plan import AuditPlan
+    from kvmeld.bench import beside_plain, beside_vllm, plain_audit
     from kvmeld.bench.workloads import Sizes, random_fuser
 
     given = {"sharer": sharer, "receiver": receiver, "device": device, "dtype": dtype}
     flags = {name: value for name, value in given.items() if value} | {"engine": engine}
     results = []
     with tempfile.TemporaryDirectory() as scratch:
-        if beside == "vllm":
+        if audit:
+            plan = AuditPlan(data=[audit], limit=16, max_draft_tokens=max_draft_tokens or None)
+            results.append(
+                plain_audit.compare(flags | {"adapter": adapter or DEFAULT_ADAPTER}, plan)
+            )
+        elif beside == "vllm":
             flags["adapter"] = random_fuser(Path(scratch), sharer, receiver, width=448)
             sizes = Sizes(prompt_tokens, 8, max_draft_tokens or 80)
             results.append(beside_vllm.compare(flags, sizes, requests))
@@ -59,7 +68,8 @@ def bench(
             sizes = Sizes(prompt_tokens, max_tokens, max_draft_tokens or 64)
             for path in adapters:
                 results.append(beside_plain.compare(flags | {"adapter": path}, sizes, requests))
+    kind = plain_audit if audit else beside_vllm if beside == "vllm" else beside_plain
     for result in results:
-        print(f"\n{(beside_vllm if beside == 'vllm' else beside_plain).table(result)}")
+        print(f"\n{kind.table(result)}")
     if out:
         out.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kvmeld.cli import adapters, bench, serve, train
+from kvmeld.cli import adapters, analyze, audit, bench, serve, train
 from kvmeld.console import show_logs
 from kvmeld_adapters.errors import InputError
 
@@ -16,7 +16,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.callback()(show_logs)
-for command in (serve.serve, train.train, adapters.inspect, adapters.convert, bench.bench):
+for command in (
+    serve.serve,
+    train.train,
+    audit.audit,
+    analyze.analyze,
+    adapters.inspect,
+    adapters.convert,
+    bench.bench,
+):
     app.command()(command)
 
 

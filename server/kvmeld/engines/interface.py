@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kvmeld.engines.budget import Budget
 from kvmeld_adapters.models import LanguageModel
+from kvmeld_kernels.side import SideMemory
 
 Finish = Literal["stop", "length"]
 
@@ -51,19 +52,6 @@ class Capture(NamedTuple):
     rope: bool = True  # False: keys as they were before RoPE
 
 
-class SideMemory(NamedTuple):
-    """KV that every position reads at `layers`. The engine applies the model's k-norm."""
-
-    layers: list[int]
-    kv: Tensor
-
-    def spread(self, layers: list[int]) -> Tensor:
-        """Its KV for all of a model's side layers. At other bridges' layers, zeros add nothing."""
-        kv = self.kv.new_zeros(len(layers), *self.kv.shape[1:])
-        kv[[layers.index(layer) for layer in self.layers]] = self.kv
-        return kv
-
-
 @dataclass(frozen=True)
 class Job:
     model: LanguageModel
@@ -73,7 +61,16 @@ class Job:
     resume: Tensor | None = None  # every layer's KV for some leading `ids`, but not the last
     side: SideMemory | None = None
     capture: Capture | None = None
-    score: Sequence[int] = ()  # tokens whose raw logits to return with each sampled token
+    score: Sequence[int] = ()  # tokens whose log-probabilities come with each sampled token
+    top: int | None = None  # or how many of the likeliest tokens' do
+    scope: str = ""  # cached prefixes are shared only among jobs of one scope
+
+    @property
+    def depth(self) -> int:
+        """How many layers must run."""
+        if self.capture and not self.sampling:
+            return max(self.capture.layers) + 1
+        return self.model.shape.layers
 
     @property
     def most_tokens(self) -> int:
@@ -86,8 +83,14 @@ class Output(NamedTuple):
     token: int | None = None
     finish: Finish | None = None
     kv: Tensor | None = None
-    scores: list[float] | None = None
+    logprobs: dict[int, float] | None = None  # the model's own, before any penalty or temperature
     queued: float = 0.0  # seconds spent waiting for pages since the previous output
+
+    @property
+    def logprob(self) -> float:
+        """The sampled token's, for a job with `score` or `top`."""
+        assert self.logprobs and self.token is not None
+        return self.logprobs[self.token]
 
 
 class Engine(Protocol):

@@ -1,6 +1,7 @@
 """What every engine is told at start-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -19,6 +20,12 @@ class EngineOptions:
     page_size: int = 16
     step_tokens: int | None = None  # the most tokens that a model computes in one step
     compile: bool = True
+
+    def offline(self) -> Self:
+        """For batches that nobody is waiting on: long steps, and finer sharing of prefixes."""
+        if self.device.type == "cuda":
+            return replace(self, max_running=max(self.max_running, 256))
+        return replace(self, page_size=8, step_tokens=1024)
 
 
 def too_little_memory(total: int, token_bytes: int) -> InputError:

@@ -12,7 +12,7 @@ async def receiver_only(turn: Turn) -> Job:
 
 async def sharer_only(turn: Turn) -> Job:
     pair = turn.pair
-    return await _alone(turn, pair.links[0].sharer, pair.sharer_conversation(turn.request))
+    return await _alone(turn, pair.sharer, pair.sharer_conversation(turn.request))
 
 
 async def _alone(turn: Turn, model: LanguageModel, messages: Messages) -> Job:

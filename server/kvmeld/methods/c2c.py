@@ -1,7 +1,6 @@
 """Cache-to-Cache: both models prefill, and fusers add the sharers' KV into the receiver's."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,14 +8,12 @@ from torch import Tensor
 
 from kvmeld.engines.interface import Capture, Job
 from kvmeld.events import RequestError
-from kvmeld.methods.alone import receiver_only
 from kvmeld.methods.drafts import collect
-from kvmeld.methods.pair import Link, Pair
+from kvmeld.methods.pair import Link
 from kvmeld.methods.turn import Turn
-from kvmeld.request import ChatRequest
-from kvmeld_adapters.c2c.alignment import Plan, Tokens, unaligned
+from kvmeld_adapters.c2c.alignment import Plan, Tokens, plan_prompt
 from kvmeld_adapters.c2c.fuser import Fuser
-from kvmeld_adapters.chat import Messages, Prompt
+from kvmeld_adapters.chat import Messages
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
 
@@ -26,60 +23,61 @@ _FUSION_TOKENS = 256  # at a time: this bounds working memory, and other request
 async def c2c(turn: Turn) -> Job:
     if turn.request.sharer_messages:
         raise RequestError("c2c fuses one shared prompt: use messages alone", "sharer_messages")
-    turn.adapters = [link.name for link in turn.pair.fusers]
-    if not any(link.adapter.units for link in turn.pair.fusers):  # every gate is closed
-        return await receiver_only(turn)
-    return await follow_plan(turn, make_plan(turn.pair, turn.request, turn.render))
+    return await fuse_prompt(turn, turn.request.conversation)
 
 
-def make_plan(
-    pair: Pair, request: ChatRequest, render: Callable[[LanguageModel, Messages, str], Prompt]
-) -> Plan:
-    messages, prefix = request.conversation, request.prefix
-    prompt = render(pair.receiver, messages, prefix)
-    if not pair.aligner:
-        return unaligned(prompt, len(pair.receiver.tokenizer.encode(prefix).ids))
-    theirs = render(pair.fusers[0].sharer, messages, prefix)
-    try:
-        return pair.aligner.plan(messages, prefix, prompt, theirs)
-    except InputError as error:
-        raise RequestError(str(error), "messages") from error
+async def fuse_prompt(turn: Turn, messages: Messages) -> Job:
+    pair, prefix = turn.pair, turn.request.prefix
+    turn.adapters = [link.name for link in pair.fusers]
+    any_open = any(link.adapter.units for link in pair.fusers)
+
+    def plan(messages: Messages) -> Plan:
+        aligner = pair.aligner if any_open else None  # else the receiver answers exactly as alone
+        try:
+            return plan_prompt(pair.sharer, pair.receiver, aligner, messages, prefix, turn.render)
+        except InputError as error:
+            raise RequestError(str(error), "messages") from error
+
+    return await follow_plan(turn, plan(messages), [plan(donor) for donor in turn.control.donors])
 
 
-async def follow_plan(turn: Turn, plan: Plan) -> Job:
+async def follow_plan(turn: Turn, plan: Plan, donors: list[Plan]) -> Job:
+    """The sharers read `plan`, or, in an audit, each of the `donors` instead."""
     receiver, depth = turn.pair.receiver, turn.pair.receiver.shape.layers
     links = [link for link in turn.pair.fusers if link.adapter.units and plan.fused]
     answer = turn.answer_job(receiver, plan.receiver.ids, plan.receiver.positions)
     for link in links:
         turn.room(link.sharer, plan.sharer.positions[-1] + 1, 0)
-    copies = min(len(plan.fused), 2)  # appending a section briefly takes two
+    sources, sections = donors or [plan], plan.fused if links else []
+    copies = min(len(sections), 2)  # appending a section briefly takes two
     await turn.admit(
         turn.kv_bytes(receiver, depth, len(plan.receiver.ids) * copies)
-        + sum(
+        + len(sources)
+        * sum(
             turn.kv_bytes(link.sharer, len(link.adapter.sharer_layers), len(plan.sharer.ids))
             for link in links
         )
     )
-
-    shared = []
-    for link in links:
-        start, end, source = plan.fused[-1]
-        job = _prefill(link.sharer, plan.sharer, source + end - start, link.adapter.sharer_layers)
-        shared.append((await collect(turn.run(job, "sharer_prefill"))).kv)
+    shared = [[await _share(turn, link, plan, source) for source in sources] for link in links]
 
     # A section attends to its own unfused KV, and to the fused KV of those before it.
     kv = None
-    for start, end, source in plan.fused:
+    for index, (start, end, _) in enumerate(sections):
         job = _prefill(receiver, plan.receiver, end, list(range(depth)), kv)
         fresh = (await collect(turn.run(job, "receiver_prefill"))).kv
         kv = fresh if kv is None else torch.cat([kv, fresh], dim=2)
         for low in range(0, end - start, _FUSION_TOKENS):
-            high = min(low + _FUSION_TOKENS, end - start)
-            sent = [s[:, :, source + low : source + high] for s in shared]
-            _fuse(links, sent, kv[:, :, start + low : start + high], turn.pair.parallel)
+            span = slice(low, low + _FUSION_TOKENS)
+            sent = [[parts[index][:, :, span] for parts in each] for each in shared]
+            _fuse(links, sent, kv[:, :, start:end][:, :, span], turn.pair.parallel)
             turn.lap("transfer")
             await asyncio.sleep(0)
     return replace(answer, resume=kv)
+
+
+async def _share(turn: Turn, link: Link[Fuser], plan: Plan, source: Plan) -> list[Tensor]:
+    job = _prefill(link.sharer, source.sharer, source.sharer_end, link.adapter.sharer_layers)
+    return plan.sections_of((await collect(turn.run(job, "sharer_prefill"))).kv, source)
 
 
 def _prefill(
@@ -90,8 +88,9 @@ def _prefill(
 
 
 @torch.inference_mode()
-def _fuse(links: list[Link[Fuser]], sent: list[Tensor], kv: Tensor, parallel: bool) -> None:
+def _fuse(links: list[Link[Fuser]], sent: list[list[Tensor]], kv: Tensor, parallel: bool) -> None:
     """In parallel, each fuser reads the unfused `kv`; in sequence, the previous one's result."""
     seen = kv.clone() if parallel and len(links) > 1 else kv
-    for link, sharer_kv in zip(links, sent, strict=True):
-        kv += link.adapter(sharer_kv, seen)
+    for link, sources in zip(links, sent, strict=True):
+        added = [link.adapter(sharer_kv, seen) for sharer_kv in sources]
+        kv += torch.stack(added).mean(0) if added[1:] else added[0]

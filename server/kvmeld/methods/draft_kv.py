@@ -2,32 +2,35 @@
 
 from dataclasses import replace
 
-from kvmeld.engines.interface import Job, SideMemory
-from kvmeld.methods.drafts import collect_draft, draft_job
+from kvmeld.engines.interface import Job
+from kvmeld.methods.drafts import draft_job, forced_job
 from kvmeld.methods.turn import Turn
 
 
 async def draft_kv(turn: Turn) -> Job:
     request, receiver, link = turn.request, turn.pair.receiver, turn.pair.bridge
     assert link
-    sharer, bridge = link.sharer, link.adapter
+    sharer, bridge, layers = link.sharer, link.adapter, link.adapter.sharer_layers
+    config = bridge.config
 
     prompt = turn.render(sharer, turn.pair.sharer_conversation(request)).ids
-    cap = turn.room(sharer, len(prompt), request.max_draft_tokens, bridge.config.max_draft_tokens)
+    if config.source == "prompt":  # the paper's ablation
+        size, usual = turn.room(sharer, 0, len(prompt)), 0.0
+        job = forced_job(sharer, [], prompt, layers)
+    else:
+        size = turn.room(sharer, len(prompt), request.max_draft_tokens, config.max_draft_tokens)
+        job, usual = draft_job(sharer, prompt, size, layers), size * (config.answer_ratio or 0)
     ids = turn.render(receiver, request.conversation, request.prefix).ids
-    usual = round(cap * (bridge.config.answer_ratio or 0))
-    answer = turn.answer_job(receiver, ids, side=cap, default_tokens=usual)
+    answer = turn.answer_job(receiver, ids, side=size, default_tokens=round(usual))
     await turn.admit(
-        turn.kv_bytes(sharer, len(bridge.sharer_layers), cap)
-        + turn.kv_bytes(receiver, len(bridge.receiver_layers), cap)
+        turn.kv_bytes(sharer, len(layers), size)
+        + turn.kv_bytes(receiver, len(bridge.receiver_layers), size)
     )
 
-    turn.adapters, turn.draft = [link.name], (sharer, [])
-    if cap:
-        job = draft_job(sharer, prompt, cap, bridge.sharer_layers)
-        draft = await collect_draft(sharer, turn.run(job, "sharer_prefill", "draft"))
-        turn.draft = sharer, draft.ids
-        if draft.ids:  # with an empty draft, the receiver answers alone
-            answer = replace(answer, side=SideMemory(bridge.receiver_layers, bridge(draft.kv)))
+    turn.adapters = [link.name]
+    draft, kv = await turn.write_draft(job)
+    if kv.shape[2]:  # with an empty draft, the receiver answers alone
+        prefix = len(receiver.tokenizer.encode(request.prefix).ids)
+        answer = replace(answer, side=bridge.side_memory(bridge(kv), draft, ids, prefix))
         turn.lap("transfer")
     return answer

@@ -1,14 +1,20 @@
-"""How a sharer drafts, for serving and for training alike."""
+"""How a sharer drafts: for serving, training and audits alike."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterable, Sequence
+from dataclasses import replace
+
+import torch
 
 from kvmeld.engines.interface import Capture, Engine, Job, Output, Sampling
+from kvmeld_adapters.messages import Ask, Message
 from kvmeld_adapters.models import LanguageModel
-from kvmeld_adapters.training.sharer import Ask, Message
 
 
-def draft_job(sharer: LanguageModel, prompt: list[int], max_tokens: int, layers: list[int]) -> Job:
+def draft_job(
+    sharer: LanguageModel, prompt: list[int], max_tokens: int, layers: Sequence[int] = ()
+) -> Job:
     """Greedy, with the sharer's own repetition penalty, up to its tokenizer's EOS or pad."""
     tokenizer = sharer.tokenizer.hf
     sampling = Sampling(
@@ -16,42 +22,50 @@ def draft_job(sharer: LanguageModel, prompt: list[int], max_tokens: int, layers:
         stop_ids=frozenset({tokenizer.eos_token_id, tokenizer.pad_token_id} - {None}),
         repetition_penalty=sharer.generation.repetition_penalty or 1.0,
     )
-    return Job(sharer, prompt, sampling, capture=Capture(layers, len(prompt), rope=False))
+    capture = Capture(list(layers), len(prompt), rope=False) if layers else None
+    return Job(sharer, prompt, sampling, capture=capture)
+
+
+def forced_job(
+    sharer: LanguageModel, prompt: list[int], message: list[int], layers: list[int]
+) -> Job:
+    """Capture a given message, as if the sharer had drafted it."""
+    return Job(sharer, prompt + message, capture=Capture(layers, len(prompt), rope=False))
+
+
+def no_message() -> Message:
+    return Message([], torch.empty(0, 2, 0, 0, 0))
 
 
 async def collect(outputs: AsyncIterable[Output]) -> Message:
-    """The tokens and the KV of a job that captures."""
+    """The tokens that a job sampled, and the KV that it captured."""
     results = [output async for output in outputs]
-    assert results[-1].kv is not None
-    return Message([r.token for r in results if r.token is not None], results[-1].kv)
+    kv = no_message().kv if results[-1].kv is None else results[-1].kv
+    return Message([r.token for r in results if r.token is not None], kv)
 
 
 async def collect_draft(sharer: LanguageModel, outputs: AsyncIterable[Output]) -> Message:
     """A closing EOS is part of the draft; a closing pad is not."""
     ids, kv = await collect(outputs)
     tokenizer = sharer.tokenizer.hf
-    if ids[-1] == tokenizer.pad_token_id != tokenizer.eos_token_id:
+    if ids and ids[-1] == tokenizer.pad_token_id != tokenizer.eos_token_id:
         return Message(ids[:-1], kv[:, :, :-1])
     return Message(ids, kv)
 
 
-class BatchedSharer:
-    """Implements training's `Sharer` on an engine."""
+async def make_messages(
+    engine: Engine, sharer: LanguageModel, asks: Sequence[Ask], layers: list[int]
+) -> list[Message]:
+    """What training and audits ask of a sharer, all in one batch."""
+    scope = uuid.uuid4().hex  # so that earlier batches cannot change this one's rounding
 
-    def __init__(self, engine: Engine, sharer: LanguageModel) -> None:
-        self.engine, self.sharer = engine, sharer
+    async def answer(ask: Ask) -> Message:
+        if ask.forced is None:
+            job = draft_job(sharer, list(ask.prompt), ask.max_tokens, layers)
+            return await collect_draft(sharer, engine.run(replace(job, scope=scope)))
+        if not layers or not ask.forced:
+            return no_message()._replace(ids=list(ask.forced))
+        job = forced_job(sharer, list(ask.prompt), list(ask.forced), layers)
+        return Message(list(ask.forced), (await collect(engine.run(replace(job, scope=scope)))).kv)
 
-    def __call__(self, asks: Sequence[Ask], layers: list[int], max_tokens: int) -> list[Message]:
-        async def answer(prompt: list[int], forced: list[int] | None) -> Message:
-            if forced is None:
-                job = draft_job(self.sharer, prompt, max_tokens, layers)
-                return await collect_draft(self.sharer, self.engine.run(job))
-            job = Job(
-                self.sharer, prompt + forced, capture=Capture(layers, len(prompt), rope=False)
-            )
-            return Message(forced, (await collect(self.engine.run(job))).kv)
-
-        async def answer_all() -> list[Message]:
-            return await asyncio.gather(*(answer(*ask) for ask in asks))
-
-        return asyncio.run(answer_all())
+    return await asyncio.gather(*map(answer, asks))

@@ -1,6 +1,6 @@
 """What a request names as its `model`: a receiver, and the sharers linked to it by adapters."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,16 +10,19 @@ import torch
 
 from kvmeld.request import ChatRequest, Method
 from kvmeld.settings import AdapterEntry, ModelEntry
-from kvmeld_adapters.c2c.alignment import Aligner, same_vocabulary
+from kvmeld_adapters.c2c.alignment import Aligner
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.chat import Messages, with_system
-from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
+from kvmeld_adapters.checkpoints.load import check_fit, load_for_pair, locate
+from kvmeld_adapters.checkpoints.scores import AuditScores, read_scores
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError
-from kvmeld_adapters.models import LanguageModel, download_model, open_model
+from kvmeld_adapters.models import LanguageModel, can_share_ids, download_model, open_model
 from kvmeld_adapters.references import short_name
 
 AdapterT = TypeVar("AdapterT", Bridge, Fuser)
+
+_DRAFT_TOKENS = 256  # the default where no bridge has its own
 
 
 @dataclass(frozen=True)
@@ -33,18 +36,32 @@ class Link(Generic[AdapterT]):
 class Pair:
     name: str
     receiver: LanguageModel
-    bridge: Link[Bridge] | None
-    fusers: list[Link[Fuser]]  # each without its closed gates
-    aligner: Aligner | None
-    parallel: bool  # how several fusers combine
+    sharers: list[LanguageModel]
+    bridge: Link[Bridge] | None = None
+    fusers: Sequence[Link[Fuser]] = ()  # each without its closed gates
+    aligner: Aligner | None = None
+    parallel: bool = False  # how several fusers combine
+    audit: AuditScores | None = None
 
     @property
-    def links(self) -> list[Link[Bridge]] | list[Link[Fuser]]:
-        return [self.bridge] if self.bridge else self.fusers
+    def sharer(self) -> LanguageModel:
+        """The one that drafts, or answers alone."""
+        return self.sharers[0]
 
     @property
     def methods(self) -> list[Method]:
-        return ["draft_kv" if self.bridge else "c2c", "receiver_only", "sharer_only"]
+        """Its own comes first."""
+        own: list[Method] = ["draft_kv"] if self.bridge else ["c2c", "t_c2c"] if self.fusers else []
+        return [*own, "t2t", "route", "receiver_only", "sharer_only"]
+
+    @property
+    def max_draft_tokens(self) -> int:
+        return self.bridge.adapter.config.max_draft_tokens if self.bridge else _DRAFT_TOKENS
+
+    @property
+    def temperature(self) -> float | None:
+        links = [self.bridge] if self.bridge else self.fusers
+        return links[0].adapter.config.temperature if links else None
 
     def sharer_conversation(self, request: ChatRequest) -> Messages:
         if not request.sharer_messages:
@@ -57,7 +74,7 @@ def side_layers(pairs: Iterable[Pair]) -> dict[LanguageModel, set[int]]:
     """Every model in use, with the layers at which some bridge has it read a side memory."""
     layers: dict[LanguageModel, set[int]] = {}
     for pair in pairs:
-        for model in (pair.receiver, *(link.sharer for link in pair.links)):
+        for model in (pair.receiver, *pair.sharers):
             layers.setdefault(model, set())
         if pair.bridge:
             layers[pair.receiver].update(pair.bridge.adapter.receiver_layers)
@@ -95,13 +112,18 @@ def _load_pair(
             raise InputError(f"its adapter names no {role}: give one with --{role}")
         return model(reference)
 
-    adapters = [load_adapter(item.path) for item in entry.adapters]
+    if not entry.adapters:
+        return Pair(entry.name, named("receiver", entry.receiver), [named("sharer", entry.sharer)])
+    adapters = [
+        load_for_pair(item.path, item.sharer or entry.sharer, entry.receiver)
+        for item in entry.adapters
+    ]
     receivers = {named("receiver", entry.receiver, a.config.receiver.reference) for a in adapters}
     if len(receivers) > 1:
         raise InputError(f"its adapters are for {' and '.join(sorted(r.name for r in receivers))}")
     receiver, bridge, fusers, aligner = receivers.pop(), None, [], None
     for item, adapter in zip(entry.adapters, adapters, strict=True):
-        sharer = named("sharer", item.sharer, adapter.config.sharer.reference)
+        sharer = named("sharer", item.sharer, entry.sharer, adapter.config.sharer.reference)
         check_fit(adapter, sharer, receiver)
         if isinstance(adapter, Bridge):
             bridge = Link(short_name(item.path), sharer, adapter.to(device, dtype))
@@ -111,7 +133,12 @@ def _load_pair(
             fusers.append(Link(short_name(item.path), sharer, fuser))
         if len(adapters) > 1 and (bridge or aligner):
             raise InputError("several adapters must all be fusers without token alignment")
-    return Pair(entry.name, receiver, bridge, fusers, aligner, entry.fusion == "parallel")
+    sharers = [bridge.sharer] if bridge else [link.sharer for link in fusers]
+    first = entry.adapters[0]
+    as_audited = len(adapters) == 1 and not first.alignment
+    audit = read_scores(locate(first.path)) if as_audited else None
+    parallel = entry.fusion == "parallel"
+    return Pair(entry.name, receiver, sharers, bridge, fusers, aligner, parallel, audit)
 
 
 def _aligner(
@@ -119,8 +146,7 @@ def _aligner(
 ) -> Aligner | None:
     if (strategy := item.alignment or fuser.config.alignment) != "none":
         return Aligner(receiver.tokenizer, sharer.tokenizer, strategy)
-    covered = len(receiver.tokenizer.hf) <= sharer.config.vocab_size
-    if not covered or not same_vocabulary(receiver.tokenizer, sharer.tokenizer):
+    if not can_share_ids(sharer, receiver):
         raise InputError(
             f"{sharer.name} and {receiver.name} have different vocabularies, "
             "so their fuser needs an alignment: first or longest"

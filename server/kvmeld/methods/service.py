@@ -1,8 +1,7 @@
 """Answers requests: admits each, lets its method prepare the answering job, and streams that."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import replace
 
 from kvmeld.engines.budget import Budget
 from kvmeld.engines.interface import Engine, Job
@@ -11,13 +10,19 @@ from kvmeld.methods.alone import receiver_only, sharer_only
 from kvmeld.methods.c2c import c2c
 from kvmeld.methods.draft_kv import draft_kv
 from kvmeld.methods.pair import Pair
+from kvmeld.methods.route import route
+from kvmeld.methods.t2t import t2t
+from kvmeld.methods.t_c2c import t_c2c
 from kvmeld.methods.text import TextStream
-from kvmeld.methods.turn import Turn
+from kvmeld.methods.turn import Control, Turn
 from kvmeld.request import ChatRequest, Method
 
 METHODS: dict[Method, Callable[[Turn], Awaitable[Job]]] = {
     "c2c": c2c,
     "draft_kv": draft_kv,
+    "t2t": t2t,
+    "t_c2c": t_c2c,
+    "route": lambda turn: route(turn, METHODS[turn.pair.methods[0]]),
     "receiver_only": receiver_only,
     "sharer_only": sharer_only,
 }
@@ -36,7 +41,7 @@ class Service:
             ModelInfo(
                 pair.name,
                 pair.receiver.name,
-                [link.sharer.name for link in pair.links],
+                [sharer.name for sharer in pair.sharers],
                 list(pair.methods),
                 self.engine.context(pair.receiver),
             )
@@ -47,32 +52,34 @@ class Service:
         return Load(self._accepted - self._waiting, self._waiting, self.engine.usage())
 
     async def answer(
-        self, request: ChatRequest, emit: Callable[[Event], None], score: Sequence[int] = ()
+        self, request: ChatRequest, emit: Callable[[Event], None], control: Control | None = None
     ) -> None:
-        """Emit the request's events, or raise `RequestError`. Cancelling frees all that it holds.
-
-        Each `Delta` carries the logits of the tokens in `score`.
-        """
+        """Emit the request's events, or raise `RequestError`. Cancelling frees what it holds."""
         pair, method = self._route(request)
+        control, placed = control or Control(), False
         async with AsyncExitStack() as held:
 
             async def enter(kv_bytes: int) -> None:
-                held.callback(self._accept())
-                emit(Accepted(pair.name))
+                nonlocal placed
+                budgets = [(self.engine.arena, kv_bytes)]
+                if not placed:
+                    held.callback(self._accept())
+                    emit(Accepted(pair.name))
+                    placed, budgets = True, [(self._turns, 1), *budgets]
                 self._waiting += 1
                 try:
-                    await held.enter_async_context(self._turns.hold(1))
-                    await held.enter_async_context(self.engine.arena.hold(kv_bytes))
+                    for budget, amount in budgets:
+                        await held.enter_async_context(budget.hold(amount))
                 finally:
                     self._waiting -= 1
 
-            turn = Turn(request, pair, self.engine, enter)
-            job = replace(await METHODS[method](turn), score=score)
+            turn = Turn(request, pair, method, self.engine, enter, control)
+            job = await METHODS[method](turn)
             prefill = "sharer_prefill" if method == "sharer_only" else "receiver_prefill"
             finish = await _stream(turn, job, prefill, emit)
-        sharer, ids = turn.draft or (None, [])
-        text = sharer.tokenizer.decode(ids) if sharer else None
-        emit(Done(finish, len(job.ids), method, turn.adapters, ids, text, turn.seconds))
+        ids = turn.draft or []
+        text = None if turn.draft is None else pair.sharer.tokenizer.decode(ids)
+        emit(Done(finish, len(job.ids), turn.method, turn.adapters, ids, text, turn.seconds))
 
     def _route(self, request: ChatRequest) -> tuple[Pair, Method]:
         names = ", ".join(self.pairs)
@@ -110,7 +117,7 @@ async def _stream(turn: Turn, job: Job, prefill: str, emit: Callable[[Event], No
             piece = "" if output.finish == "stop" else text.push(output.token)
             if output.finish:
                 piece += text.finish()
-            emit(Delta(output.token, piece, output.scores))
+            emit(Delta(output.token, piece, output.logprobs))
             if text.stopped:
                 return "stop"
     assert output.finish

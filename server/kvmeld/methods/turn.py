@@ -3,38 +3,51 @@
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from kvmeld.engines.interface import Engine, Job, Output, Sampling
 from kvmeld.events import STAGES, RequestError
+from kvmeld.methods.drafts import collect_draft, no_message
 from kvmeld.methods.pair import Pair
-from kvmeld.request import ChatRequest
-from kvmeld_adapters.chat import Messages, Prompt
+from kvmeld.request import ChatRequest, Method
+from kvmeld_adapters.chat import MOST_CHARACTERS_A_TOKEN, Messages, Prompt
 from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.messages import Message
 from kvmeld_adapters.models import LanguageModel
-
-_MOST_CHARACTERS_A_TOKEN = 32  # longer text is refused without being tokenized
 
 
 def too_long(message: str) -> RequestError:
     return RequestError(message, "messages", "context_length_exceeded")
 
 
+class Control(NamedTuple):
+    """What an audit changes in a request. HTTP cannot reach it."""
+
+    draft: Message | None = None  # instead of the one that the sharer would write
+    donors: Sequence[Messages] = ()  # what a fuser's sharer reads instead; their mean is fused
+    score: Sequence[int] = ()  # tokens whose log-probabilities each `Delta` carries
+
+
 class Turn:
-    """A method checks all that it can, calls `admit` once, and only then runs jobs."""
+    """A method checks all that it can, calls `admit`, and only then runs jobs."""
 
     def __init__(
         self,
         request: ChatRequest,
         pair: Pair,
+        method: Method,
         engine: Engine,
         enter: Callable[[int], Awaitable[None]],
+        control: Control,
     ) -> None:
         self.request, self.pair, self.engine, self._enter = request, pair, engine, enter
+        self.method, self.control = method, control
         self.adapters: list[str] = []
-        self.draft: tuple[LanguageModel, list[int]] | None = None
+        self.draft: list[int] | None = None
+        self.confidence: float | None = None
+        self.once_admitted: Callable[[], Awaitable[None]] | None = None
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self._start = self._lap = time.perf_counter()
 
@@ -43,7 +56,7 @@ class Turn:
         size = (
             sum(len(message["content"]) for message in messages) + len(prefix) + len(str(options))
         )
-        if size > context * _MOST_CHARACTERS_A_TOKEN:
+        if size > context * MOST_CHARACTERS_A_TOKEN:
             raise too_long(f"{model.name} holds {context} tokens; {size} characters cannot fit")
         try:
             prompt = model.tokenizer.render(messages, prefix, options)
@@ -83,26 +96,28 @@ class Turn:
             return setting(name, getattr(generation, name), default)
 
         used = positions[-1] + 1 if positions else len(ids)
-        wanted = request.max_completion_tokens or request.max_tokens
         own_temperature = generation.temperature if generation.do_sample else 0.0
-        adapter_temperature = self.pair.links[0].adapter.config.temperature
         sampling = Sampling(
-            self.room(model, used, wanted, default_tokens, side),
+            self.room(model, used, request.most_tokens, default_tokens, side),
             stop_ids=frozenset() if request.ignore_eos else model.end_ids,
-            temperature=setting("temperature", adapter_temperature, own_temperature, 1.0),
+            temperature=setting("temperature", self.pair.temperature, own_temperature, 1.0),
             top_k=min(max(sampled("top_k", 0), 0), model.config.vocab_size),
             top_p=sampled("top_p", 1.0),
             min_p=sampled("min_p", 0.0),
             repetition_penalty=sampled("repetition_penalty", 1.0),
             seed=request.seed,
         )
-        return Job(model, ids, sampling, positions)
+        top = request.top_logprobs if request.logprobs else None
+        return Job(model, ids, sampling, positions, score=self.control.score, top=top)
 
     def kv_bytes(self, model: LanguageModel, layers: int, tokens: int) -> int:
         return tokens * model.kv_bytes(self.engine.dtype, layers)
 
     async def admit(self, kv_bytes: int = 0) -> None:
-        """Wait for a turn, and for room to keep `kv_bytes` between jobs until the request ends."""
+        """Wait for a turn, and for room to keep `kv_bytes` between jobs until the request ends.
+
+        It may be called again, if it took no room before.
+        """
         if kv_bytes > self.engine.arena.total:
             raise too_long(
                 f"the request would pass {kv_bytes} bytes of KV between the models, "
@@ -110,6 +125,19 @@ class Turn:
             )
         await self._enter(kv_bytes)
         self.lap("queue")
+        hook, self.once_admitted = self.once_admitted, None
+        if hook:
+            await hook()
+
+    async def write_draft(self, job: Job) -> Message:
+        if self.control.draft is not None:
+            message = self.control.draft
+        elif job.sampling and not job.sampling.max_tokens:
+            message = no_message()
+        else:
+            message = await collect_draft(job.model, self.run(job, "sharer_prefill", "draft"))
+        self.draft = message.ids
+        return message._replace(kv=message.kv.to(self.engine.device))
 
     async def run(self, job: Job, prefill: str, decode: str = "") -> AsyncGenerator[Output, None]:
         """Run a job. Its time counts as the stage `prefill` up to its first output."""

@@ -16,9 +16,9 @@ from kvmeld_adapters.models import pick_device, pick_dtype
 log = logging.getLogger(__name__)
 
 
-async def build_service(settings: Settings) -> Service:
+def engine_options(settings: Settings) -> EngineOptions:
     device = pick_device(settings.device)
-    options = EngineOptions(
+    return EngineOptions(
         device,
         pick_dtype(settings.dtype, device),
         kv_cache_bytes=settings.kv_cache_memory,
@@ -26,11 +26,21 @@ async def build_service(settings: Settings) -> Service:
         max_running=settings.max_running,
         compile=not settings.eager,
     )
+
+
+async def build_service(settings: Settings) -> Service:
+    options = engine_options(settings)
+    pick_engine(settings, options.device.type == "cuda")  # before any download
+    pairs = load_pairs(settings.models, options.device, options.dtype)
+    return await start_service(settings, options, pairs)
+
+
+async def start_service(settings: Settings, options: EngineOptions, pairs: list[Pair]) -> Service:
+    device = options.device
     name = pick_engine(settings, gpu=device.type == "cuda")
     log.info(
         "Using the %s engine on %s in %s", name, device, str(options.dtype).removeprefix("torch.")
     )
-    pairs = load_pairs(settings.models, device, options.dtype)
     layers = side_layers(pairs)
     engine: Engine
     if name == "vllm":

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvmeld.engines.embedded.scheduler import SCRATCH_PAGE, Chunk
+from kvmeld.engines.embedded.pages import SCRATCH_PAGE
+from kvmeld.engines.embedded.scheduler import Chunk
 from kvmeld_kernels.hook import Decoder, call_layer
 from kvmeld_kernels.paged import Reads
 from kvmeld_kernels.rope import Rope
@@ -22,11 +23,13 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens], where each token's KV is written
     keep: Tensor  # the tokens whose logits are sampled
     reads: dict[int | None, Reads]  # by the layer's sliding window
-    side: Reads | None
+    side: dict[int, Reads]  # by layer; empty if no chunk has a side memory
     depth: int  # no chunk needs a layer past these
 
 
-def build_batch(chunks: Sequence[Chunk], decoder: Decoder, page_size: int) -> Batch:
+def build_batch(
+    chunks: Sequence[Chunk], decoder: Decoder, page_size: int, side_layers: list[int]
+) -> Batch:
     def tensor(values: Any) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(decoder.device)
 
@@ -47,13 +50,18 @@ def build_batch(chunks: Sequence[Chunk], decoder: Decoder, page_size: int) -> Ba
             first = tensor([bisect_right(s.positions, s.positions[i] - window) for s, i in tokens])
         return Reads(pages, starts, first, last, page_size, max(counts))
 
-    side = None
-    if any(chunk.sequence.side_pages for chunk in chunks):
+    def side_reads(layer: int) -> Reads:
+        spans = [s.pace.spans(layer, range(start, end), s.side_length) for s, start, end in chunks]
+        low, high = (tensor([i for span in spans for i in span[edge]]) for edge in (0, 1))
         side_pages = table([chunk.sequence.side_pages for chunk in chunks])
-        lengths = tensor([s.side_length for s, _ in tokens])
-        side = Reads(side_pages, starts, zeros, lengths, page_size, max(counts))
+        return Reads(side_pages, starts, low, high, page_size, max(counts))
 
-    jobs = [chunk.sequence.job for chunk in chunks]
+    side: dict[int, Reads] = {}
+    alike: dict[tuple[bool, ...], Reads] = {}
+    for layer in side_layers if any(chunk.sequence.side_pages for chunk in chunks) else ():
+        paced = tuple(layer in chunk.sequence.pace.layers for chunk in chunks)
+        side[layer] = alike[paced] = alike.get(paced) or side_reads(layer)
+
     return Batch(
         ids=tensor([s.tokens[i] for s, i in tokens]),
         positions=tensor([s.positions[i] for s, i in tokens]),
@@ -61,10 +69,7 @@ def build_batch(chunks: Sequence[Chunk], decoder: Decoder, page_size: int) -> Ba
         keep=tensor([end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]),
         reads={window: reads(window) for window in set(decoder.windows)},
         side=side,
-        depth=max(
-            max(job.capture.layers) + 1 if job.capture and not job.sampling else len(decoder.layers)
-            for job in jobs
-        ),
+        depth=max(chunk.sequence.job.depth for chunk in chunks),
     )
 
 

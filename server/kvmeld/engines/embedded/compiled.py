@@ -3,6 +3,8 @@
 The weights are inputs of the compiled code, so it takes seconds to build at any depth.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
@@ -29,14 +31,14 @@ class CompiledDecode:
 
     def __call__(self, batch: Batch) -> Tensor:
         model = self.model
-        items = {window: list_items(reads) for window, reads in batch.reads.items()}
-        side_items = list_items(batch.side) if batch.side else ()
+        items = cache(list_items)  # layers share their reads
 
         def run_layer(index: int, hidden: Tensor, rope: Rope) -> Tensor:
             if index >= batch.depth:
                 return hidden
-            side = side_items if index in model.side_layers else ()
-            state = model.caches[index], batch.slots, *items[model.decoder.windows[index]], *side
+            side = items(batch.side[index]) if index in batch.side else ()
+            own = items(batch.reads[model.decoder.windows[index]])
+            state = model.caches[index], batch.slots, *own, *side
             dense = (x.contiguous() for x in (hidden, *rope))
             return self._code[index, bool(side)]([*self._weights[index], *dense, *state])[0]
 

@@ -10,19 +10,22 @@ from kvmeld.engines.budget import Budget
 from kvmeld.engines.embedded.compiled import CompiledDecode
 from kvmeld.engines.embedded.graphs import GraphedDecode, cuda_recorder
 from kvmeld.engines.embedded.paged_model import PagedModel
+from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.runner import Runner
 from kvmeld.engines.embedded.scheduler import Scheduler
-from kvmeld.engines.interface import Capture, Job, Output, Sampling, SideMemory
+from kvmeld.engines.interface import Capture, Job, Output, Sampling
 from kvmeld.engines.options import CPU_KV_BYTES, EngineOptions, too_little_memory
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_kernels.aot import CompileError
 from kvmeld_kernels.linear import freeze_linears
 from kvmeld_kernels.paged import kernels_for
+from kvmeld_kernels.side import SideMemory
 
 log = logging.getLogger(__name__)
 
 _ARENA_SHARE = 0.25
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
+_CPU_PREFIX_TOKENS = 8192  # kept idle for each model: a CPU commits only the pages in use
 _MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
 
 
@@ -46,10 +49,13 @@ class EmbeddedEngine:
         pages = self._share_out_memory(side_layers)
         kernels = kernels_for(self.device)
         step_tokens = options.step_tokens or (4096 if cuda else 256)
+        most_idle = None if cuda else _CPU_PREFIX_TOKENS // options.page_size
         self.runners = {
             model: Runner(
                 PagedModel(decoders[model], kernels, pages, options.page_size, layers),
-                Scheduler(pages, options.page_size, step_tokens, options.max_running),
+                Scheduler(
+                    Pages(pages, most_idle), options.page_size, step_tokens, options.max_running
+                ),
             )
             for model, layers in side_layers.items()
         }
@@ -65,11 +71,11 @@ class EmbeddedEngine:
 
     def capacity(self, model: LanguageModel) -> int:
         # One page is spare: a side memory and its sequence each round up.
-        return (self.runners[model].scheduler.total_pages - 1) * self.options.page_size
+        return (self.runners[model].scheduler.pages.total - 1) * self.options.page_size
 
     def usage(self) -> float:
         schedulers = (runner.scheduler for runner in self.runners.values())
-        pools = (1 - len(s.free) / s.total_pages for s in schedulers)
+        pools = (1 - s.pages.free / s.pages.total for s in schedulers)
         return max(self.arena.used / self.arena.total, *pools)
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:

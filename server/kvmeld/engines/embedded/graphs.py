@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvmeld.engines.embedded.batch import Batch
 from kvmeld.engines.embedded.paged_model import PagedModel
-from kvmeld.engines.embedded.scheduler import SCRATCH_PAGE
+from kvmeld.engines.embedded.pages import SCRATCH_PAGE
 from kvmeld_kernels.paged import Reads
 
 Step = Callable[[], Tensor]
@@ -47,8 +47,10 @@ class GraphedDecode:
         self.model = model
         zeros = partial(torch.zeros, dtype=torch.long, device=model.decoder.device)
         self.windows = list(set(model.decoder.windows))
-        # Its rows: ids, positions, slots, last, side last, side first, each window's first.
-        self.vectors = zeros(6 + len(self.windows), most_rows)
+        self.vectors = zeros(
+            4 + len(self.windows), most_rows
+        )  # ids, positions, slots, last, firsts
+        self.side_spans = zeros(len(model.side_layers), 2, most_rows)
         self.tables = zeros(2, most_rows, most_pages)
         self.starts = torch.arange(most_rows + 1, device=model.decoder.device)
         sizes = {1, 2, 4, 8, *range(16, most_rows, 16), most_rows}
@@ -60,26 +62,30 @@ class GraphedDecode:
 
     def __call__(self, batch: Batch) -> Tensor:
         rows, own = len(batch.ids), batch.reads[self.windows[0]]
-        none = torch.zeros_like(own.last)
-        side = (batch.side.last, batch.side.first) if batch.side else (none, none)
         firsts = (batch.reads[window].first for window in self.windows)
         self.vectors.fill_(SCRATCH_PAGE)
         self.vectors[:, :rows] = torch.stack(
-            [batch.ids, batch.positions, batch.slots, own.last, *side, *firsts]
+            [batch.ids, batch.positions, batch.slots, own.last, *firsts]
         )
-        for table, reads in zip(self.tables, (own, batch.side), strict=True):
-            if reads:
-                table[:rows, : reads.table.shape[1]] = reads.table
+        self.tables[0, :rows, : own.table.shape[1]] = own.table
+        self.side_spans.zero_()
+        if sides := list(batch.side.values()):
+            spans = torch.stack([edge for side in sides for edge in (side.first, side.last)])
+            self.side_spans[:, :, :rows] = spans.view(len(sides), 2, rows)
+            self.tables[1, :rows, : sides[0].table.shape[1]] = sides[0].table
         return self.steps[min(size for size in self.steps if size >= rows)]()[batch.keep]
 
     def _forward(self, rows: int) -> Tensor:
-        ids, positions, slots, last, side_last, side_first, *firsts = self.vectors[:, :rows]
+        ids, positions, slots, last, *firsts = self.vectors[:, :rows]
         table, side_table = self.tables[:, :rows]
         starts, page_size = self.starts[: rows + 1], self.model.page_size
         reads = {
             window: Reads(table, starts, first, last, page_size, 1)
             for window, first in zip(self.windows, firsts, strict=True)
         }
-        side = Reads(side_table, starts, side_first, side_last, page_size, 1)
+        side = {
+            layer: Reads(side_table, starts, low[:rows], high[:rows], page_size, 1)
+            for layer, (low, high) in zip(self.model.side_layers, self.side_spans, strict=True)
+        }
         depth = len(self.model.caches)
         return self.model.forward(Batch(ids, positions, slots, starts[:rows], reads, side, depth))

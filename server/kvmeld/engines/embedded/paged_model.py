@@ -50,7 +50,7 @@ class PagedModel:
                 return hidden
             layer, cache = self.decoder.layers[index], self.caches[index]
             reads = batch.reads[self.decoder.windows[index]]
-            side = batch.side if index in self.side_layers else None
+            side = batch.side.get(index)
             return paged_layer(self.kernels, layer, hidden, rope, cache, batch.slots, reads, side)
 
         return self.decoder.forward(batch.ids, batch.positions, batch.keep, run_layer)

@@ -40,25 +40,35 @@ class Runner:
                 self.remove(sequence)
 
     def _advance(self, chunks: list[Chunk]) -> None:
-        batch = build_batch(chunks, self.model.decoder, self.model.page_size)
+        batch = build_batch(
+            chunks, self.model.decoder, self.model.page_size, self.model.side_layers
+        )
         logits = (self.decode if len(batch.ids) == len(chunks) else self.model.forward)(batch)
         samplers = [chunk.sequence for chunk in chunks if chunk.samples]
         rows = [Row(s.job.sampling, s.tokens) for s in samplers if s.job.sampling]
         tokens = sample(logits, rows) if rows else []
-        for sequence, _, end in chunks:
-            sequence.computed = end
-            if sequence.finish and end == len(sequence.tokens):
+        for chunk in chunks:
+            self.scheduler.advance(chunk)
+            sequence = chunk.sequence
+            if sequence.finish and chunk.end == len(sequence.tokens):
                 kv = self.model.capture(sequence) if sequence.job.capture else None
                 self._emit(sequence, Output(finish=sequence.finish, kv=kv))
         for row, (sequence, token) in enumerate(zip(samplers, tokens, strict=True)):
             job = sequence.job
             sequence.append(token)
-            scores = logits[row, list(job.score)].tolist() if job.score else None
+            scored = job.score or job.top is not None
+            logprobs = _logprobs(logits[row], token, job) if scored else None
             finish = None if job.capture else sequence.finish  # its KV takes one more step
-            self._emit(sequence, Output(token, finish, scores=scores))
+            self._emit(sequence, Output(token, finish, logprobs=logprobs))
 
     def _emit(self, sequence: Sequence, output: Output) -> None:
         self.outputs[sequence].put_nowait(output._replace(queued=sequence.queued))
         sequence.queued = 0.0
         if output.finish:
             self.remove(sequence)
+
+
+def _logprobs(logits: Tensor, token: int, job: Job) -> dict[int, float]:
+    every = logits.float().log_softmax(-1)
+    ids = [token, *job.score, *every.topk(job.top or 0).indices.tolist()]
+    return dict(zip(ids, every[ids].tolist(), strict=True))

@@ -3,13 +3,14 @@
 There are no prefill and decode phases: each sequence's computed tokens catch up with its tokens.
 """
 
+import hashlib
 import time
 from collections import deque
 from typing import NamedTuple
 
+from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.interface import Finish, Job
-
-SCRATCH_PAGE = 0  # never handed out: padding rows write here
+from kvmeld_kernels.side import Pace
 
 
 class Sequence:
@@ -24,8 +25,20 @@ class Sequence:
         self.pages: list[int] = []
         self.side_pages: list[int] = []
         self.side_length = job.side.kv.shape[2] if job.side else 0
+        self.pace = job.side.pace if job.side else Pace()
         self.waiting_since = time.perf_counter()
         self.queued = 0.0
+        # KV that was resumed, moved or computed under a side memory is this job's alone.
+        moved = self.positions[-1] != len(job.ids) - 1
+        self.shares = job.resume is None and job.side is None and not moved
+        self._keys = [repr((job.scope, job.depth)).encode()]
+
+    def key(self, page: int, size: int) -> bytes:
+        """Names the KV of a full page, by every token up to its end."""
+        for start in range((len(self._keys) - 1) * size, page * size + 1, size):
+            tokens = repr(self.tokens[start : start + size]).encode()
+            self._keys.append(hashlib.sha256(self._keys[-1] + tokens).digest())
+        return self._keys[page + 1]
 
     def append(self, token: int) -> None:
         assert self.job.sampling
@@ -47,10 +60,11 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pages: int, page_size: int, step_tokens: int, max_running: int = 64) -> None:
-        self.total_pages, self.page_size, self.step_tokens = pages - 1, page_size, step_tokens
+    def __init__(
+        self, pages: Pages, page_size: int, step_tokens: int, max_running: int = 64
+    ) -> None:
+        self.pages, self.page_size, self.step_tokens = pages, page_size, step_tokens
         self.max_running = max_running
-        self.free = list(range(pages - 1, SCRATCH_PAGE, -1))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -67,30 +81,57 @@ class Scheduler:
         decoding_first = sorted(self.running, key=lambda s: len(s.tokens) - s.computed > 1)
         chunks, room = [], self.step_tokens
         for sequence in decoding_first:
+            if room:
+                self._catch_up(sequence)
             if count := min(room, len(sequence.tokens) - sequence.computed):
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
                 room -= count
         return admitted, chunks
+
+    def advance(self, chunk: Chunk) -> None:
+        """Note that a chunk has been computed, and offer the pages that it filled to others."""
+        sequence, size = chunk.sequence, self.page_size
+        sequence.computed = chunk.end
+        if sequence.shares:
+            for index in range(chunk.start // size, chunk.end // size):
+                self.pages.publish(sequence.key(index, size), sequence.pages[index])
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, in whatever state, and take back its pages."""
         for line in (self.running, self.waiting):
             if sequence in line:
                 line.remove(sequence)
-        self.free += reversed(sequence.pages + sequence.side_pages)
+        self.pages.release(sequence.pages + sequence.side_pages)
         sequence.pages, sequence.side_pages = [], []
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def _known_pages(self, sequence: Sequence, start: int) -> list[int]:
+        """Hold the cached pages that continue from page `start`, short of the last token's."""
+        size, known = self.page_size, []
+        for index in range(start, (len(sequence.tokens) - 1) // size if sequence.shares else 0):
+            if (page := self.pages.share(sequence.key(index, size))) is None:
+                break
+            known.append(page)
+        return known
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Skip what others have computed meanwhile: prompts that arrive together share too."""
+        start = sequence.computed // self.page_size
+        if known := self._known_pages(sequence, start):
+            end = start + len(known)
+            self.pages.release(sequence.pages[start:end])
+            sequence.pages[start:end], sequence.computed = known, end * self.page_size
+
     def _grow(self) -> None:
         """Give each running sequence room for its newest token. The youngest make way."""
         for sequence in self.running:  # which shrinks from its end as we go
             if len(sequence.pages) < self.pages_for(len(sequence.tokens)):
-                if not self.free:
+                while sequence.pages and not self.pages.free:  # shared pages may free nothing
                     self._preempt(self.running[-1])
                 if sequence.pages:
-                    sequence.pages.append(self.free.pop())
+                    sequence.pages.append(self.pages.take())
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -100,12 +141,13 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         own, side = self.pages_for(len(sequence.tokens)), self.pages_for(sequence.side_length)
-        if own + side + len(self.running) > len(self.free):  # leave each runner a page to grow
+        if own + side + len(self.running) > self.pages.free:  # leave each runner a page to grow
             return False
-        sequence.pages = [self.free.pop() for _ in range(own)]
-        sequence.side_pages = [self.free.pop() for _ in range(side)]
+        known = self._known_pages(sequence, 0)  # first, or taking pages could evict these
+        sequence.pages = known + [self.pages.take() for _ in range(own - len(known))]
+        sequence.side_pages = [self.pages.take() for _ in range(side)]
         resume = sequence.job.resume
-        sequence.computed = 0 if resume is None else resume.shape[2]
+        sequence.computed = len(known) * self.page_size if resume is None else resume.shape[2]
         sequence.queued += time.perf_counter() - sequence.waiting_since
         self.running.append(sequence)
         return True

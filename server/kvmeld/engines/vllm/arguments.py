@@ -77,7 +77,7 @@ def engine_config(
         "gpu_memory_utilization": 0.01,  # with the bytes given, it is only a start-up check
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
-        "logprobs_mode": "raw_logits",
+        "logprobs_mode": "raw_logprobs",
         "max_logprobs": -1,
         "disable_hybrid_kv_cache_manager": True,  # C2C needs KV from outside sliding windows
         "worker_extension_cls": WORKER_EXTENSION,

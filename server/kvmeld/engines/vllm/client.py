@@ -23,6 +23,7 @@ from kvmeld.engines.vllm.arena import SharedArena, rope_at
 from kvmeld.engines.vllm.instructions import Instructions, Region
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_kernels.rope import shift, unrotate
+from kvmeld_kernels.side import Pace
 
 
 class _Stats(StatLoggerBase):
@@ -76,7 +77,7 @@ class Client:
         finish: Finish | None = None if job.sampling else "length"
         count = 0
         async with self._submit(job, instructions, pages) as results, aclosing(results):
-            async for token, scores, waited in results:
+            async for token, logprobs, waited in results:
                 queued += waited
                 if finish:  # this token is unwanted: its step gave the previous one its KV
                     kv = self._read(job, instructions, count) if job.capture else None
@@ -85,7 +86,9 @@ class Client:
                 assert job.sampling
                 count += 1
                 finish = job.sampling.finish(token, count)
-                yield Output(token, None if job.capture else finish, scores=scores, queued=queued)
+                yield Output(
+                    token, None if job.capture else finish, logprobs=logprobs, queued=queued
+                )
                 queued = 0.0
                 if finish and not job.capture:
                     return
@@ -110,7 +113,8 @@ class Client:
         gaps = _gaps(job)
         lags = [lag for i, p in enumerate(job.positions or ()) if (lag := i + gaps - p)]
         stop_ids = list(job.sampling.stop_ids) if job.sampling and capture else []
-        return Instructions(resume, side, capture, lags, stop_ids), page
+        pace = job.side.pace if job.side else Pace()
+        return Instructions(resume, side, capture, lags, stop_ids, pace), page
 
     @torch.inference_mode()
     def _write(self, job: Job, instructions: Instructions) -> None:
@@ -143,7 +147,7 @@ class Client:
     @asynccontextmanager
     async def _submit(
         self, job: Job, instructions: Instructions, pages: range
-    ) -> AsyncIterator[AsyncGenerator[tuple[int, list[float] | None, float], None]]:
+    ) -> AsyncIterator[AsyncGenerator[tuple[int, dict[int, float] | None, float], None]]:
         """However the block ends, vLLM drops the request, and only then are `pages` freed."""
         adding = None
         try:
@@ -151,10 +155,10 @@ class Client:
             name = uuid.uuid4().hex
             # KV that was resumed, moved or computed under a side memory is this job's alone.
             private = instructions.resume or instructions.side or instructions.lags
-            prompt = tokens_input(list(job.ids), cache_salt=name if private else None)
+            prompt = tokens_input(list(job.ids), cache_salt=name if private else job.scope or None)
             params = _params(job, instructions, self.arena.device)
             adding = asyncio.ensure_future(self.llm.add_request(name, prompt, params))
-            yield _results(await asyncio.shield(adding), job)
+            yield _results(await asyncio.shield(adding))
         finally:
             self._retiring.add(task := asyncio.create_task(self._retire(adding, pages)))
             task.add_done_callback(self._retiring.discard)
@@ -174,7 +178,7 @@ def _gaps(job: Job) -> int:
 
 def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
     sampling = job.sampling or Sampling(0)
-    extra = {"kv_transfer_params": instructions.to_params()} if any(instructions) else {}
+    extra = {"kv_transfer_params": instructions.to_params()} if instructions.matter else {}
     if sampling.seed is not None and not sampling.greedy and device.type == "cpu":
         sampling, more = cpu_seeds.take_over(sampling)
         extra |= more
@@ -191,7 +195,7 @@ def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
         repetition_penalty=sampling.repetition_penalty,
         seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is no seed
         logprob_token_ids=list(job.score) if few_scores else None,
-        logprobs=-1 if job.score and not few_scores else None,
+        logprobs=-1 if job.score and not few_scores else job.top,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         # Tokens found in the prefix cache never pass the hook.
@@ -203,9 +207,9 @@ def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
 
 
 async def _results(
-    collector: Any, job: Job
-) -> AsyncGenerator[tuple[int, list[float] | None, float], None]:
-    """Each token, its scores, and, with the first, the seconds that it waited in vLLM's queue."""
+    collector: Any,
+) -> AsyncGenerator[tuple[int, dict[int, float] | None, float], None]:
+    """Each token, its log-probabilities, and, with the first, its seconds in vLLM's queue."""
     waited = None
     while True:
         result = collector.get_nowait() or await collector.get()
@@ -213,8 +217,9 @@ async def _results(
             waited = max(result.metrics.scheduled_ts - result.metrics.queued_ts, 0.0)
         (output,) = result.outputs
         for index, token in enumerate(output.token_ids):
-            scores = [output.logprobs[index][i].logprob for i in job.score] or None
-            yield token, scores, waited
+            found = output.logprobs[index].items() if output.logprobs else ()
+            logprobs = {candidate: entry.logprob for candidate, entry in found} or None
+            yield token, logprobs, waited
             waited = 0.0
         if result.finished:
             return

@@ -69,7 +69,7 @@ class Connector(KVConnectorBase_V1):
         return False, None
 
     def _row(self, job: _Tracked, count: int, block_state: Any) -> Row | None:
-        resume, side, capture, lags, _ = job.instructions
+        resume, side, capture, lags, _, pace = job.instructions
         start = job.request.num_computed_tokens
         if not (side or capture or job.to_load or start < len(lags)):
             return None  # such as decoding after a resume, which is then exactly vLLM's own
@@ -83,7 +83,7 @@ class Connector(KVConnectorBase_V1):
         )
         tokens = range(start, start + count)
         row = Row(
-            start, slots(tokens), side, capture, lags[start : tokens.stop], load, job.is_first
+            start, slots(tokens), side, pace, capture, lags[start : tokens.stop], load, job.is_first
         )
         job.to_load, job.is_first = range(0), False
         return row

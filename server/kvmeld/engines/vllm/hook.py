@@ -123,9 +123,9 @@ class Hook:
                     cache, slots, k.index_select(0, tokens), v.index_select(0, tokens)
                 )
         result = attend(attention, q, k, v, *args, output=output, **kwargs)
-        if index in self.side_layers and step.side:
+        if index in self.side_layers and step.readers:
             cache = self.arena[self.side_layers.index(index) :]
-            self.side.add(output, own_q, layer.rope_table, cache, step.side)
+            self.side.add(output, own_q, layer.rope_table, cache, step.side(index))
         return result
 
 
@@ -141,6 +141,8 @@ class _Step:
 
     def __init__(self, hook: Hook, rows: list[Row]) -> None:
         self.hook, self.rows = hook, rows
+        self.readers = [(row, row.side) for row in rows if row.side]
+        self._sides: dict[tuple[bool, ...], SideStep] = {}
 
     @cached_property
     def _sorted_slots(self) -> tuple[Tensor, Tensor]:
@@ -174,10 +176,18 @@ class _Step:
         return {key: (self.find(a), self.hook.tensor(b)) for key, (a, b) in groups.items()}
 
     @cached_property
-    def side(self) -> SideStep | None:
-        if not (rows := [row for row in self.rows if row.side]):
-            return None
-        positions = [row.start + i for row in rows for i in range(len(row.slots))]
-        tokens = self.find([slot for row in rows for slot in row.slots])
-        shapes = tuple((r.side.pages, r.side.end, len(r.slots)) for r in rows if r.side)
-        return SideStep(tokens, self.hook.tensor(positions), *self.hook.side.plan(shapes))
+    def _reading_tokens(self) -> tuple[Tensor, Tensor]:
+        """Their places in vLLM's batch, and their positions."""
+        positions = [row.start + i for row, _ in self.readers for i in range(len(row.slots))]
+        slots = [slot for row, _ in self.readers for slot in row.slots]
+        return self.find(slots), self.hook.tensor(positions)
+
+    def side(self, layer: int) -> SideStep:
+        paced = tuple(layer in row.pace.layers for row, _ in self.readers)
+        if paced not in self._sides:
+            shapes = []
+            for row, side in self.readers:
+                tokens = range(row.start, row.start + len(row.slots))
+                shapes.append((side.pages, *map(tuple, row.pace.spans(layer, tokens, side.end))))
+            self._sides[paced] = SideStep(*self._reading_tokens, *self.hook.side.plan(*shapes))
+        return self._sides[paced]

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, Self
 
+from kvmeld_kernels.side import Pace
+
 PAGE_SIZE = 16
 
 
@@ -40,12 +42,18 @@ class Instructions(NamedTuple):
     capture: Region | None
     lags: list[int]
     stop_ids: list[int]  # one of these ends a capturing job a step later, once it has KV
+    pace: Pace
+
+    @property
+    def matter(self) -> bool:
+        """Whether the plugin has anything to do."""
+        return bool(self.resume or self.side or self.capture or self.lags)
 
     @classmethod
     def from_params(cls, params: dict[str, Any]) -> Self:
-        resume, side, capture, lags, stop_ids = params["kvmeld"]
+        resume, side, capture, lags, stop_ids, pace = params["kvmeld"]
         resume, side, capture = (each and Region(*each) for each in (resume, side, capture))
-        return cls(resume, side, capture, lags, stop_ids)
+        return cls(resume, side, capture, lags, stop_ids, Pace(*pace))
 
     def to_params(self) -> dict[str, Any]:
         return {"kvmeld": self}
@@ -64,6 +72,7 @@ class Row(NamedTuple):
     start: int  # the index of its first token in this step
     slots: list[int]  # where vLLM caches each of them: the key by which the hook finds them
     side: Region | None
+    pace: Pace
     capture: Region | None
     lags: list[int]  # of its leading tokens in this step
     load: Load | None

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvmeld.engines.interface import Capture, Job, Output, Sampling, SideMemory
+from kvmeld.engines.interface import Capture, Job, Output, Sampling
 from kvmeld_adapters.models import LanguageModel
+from kvmeld_kernels.side import SideMemory
 
 _TOKENS = 12
 _KEY_SPREAD = 0.1  # above what bfloat16's rounding adds up to, and below what RoPE does
@@ -26,7 +27,9 @@ async def self_check(
 
     async def logits(job: Job) -> Tensor:
         scored = replace(job, sampling=Sampling(1), score=range(min(vocabulary, 100)))
-        return torch.tensor([output.scores async for output in run(scored)])
+        return torch.tensor(
+            [[(o.logprobs or {})[i] for i in scored.score] async for o in run(scored)]
+        )
 
     # A repeated token has the same keys everywhere, once RoPE is undone.
     repeated = [vocabulary // 2] * _TOKENS

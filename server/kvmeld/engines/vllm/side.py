@@ -29,7 +29,7 @@ class SideAttention:
     def __init__(self, device: torch.device) -> None:
         self._device, self._kernels = device, kernels_for(device)
         self._compiled: aot.Function | None = None
-        self.plan = lru_cache(maxsize=1)(self._plan)  # most steps repeat the previous one's
+        self.plan = lru_cache(maxsize=2)(self._plan)  # unpaced layers repeat the last step's
 
     def compile(self, heads: int, table_dtype: torch.dtype, arena: Tensor) -> None:
         """Compile the decode step, for a CPU."""
@@ -64,13 +64,13 @@ class SideAttention:
         else:
             _add(self._kernels, output, q, table, cache, tokens, positions, reads)
 
-    def _plan(self, rows: tuple[tuple[range, int, int], ...]) -> tuple[Reads, Items | None]:
-        """Each row is a side memory's pages, its length, and how many tokens read it."""
-        width, counts = max(len(pages) for pages, _, _ in rows), [count for _, _, count in rows]
+    def _plan(self, *rows: Any) -> tuple[Reads, Items | None]:
+        """Each row is a side memory's pages, and its readers' first and last entries."""
+        width, counts = max(len(pages) for pages, _, _ in rows), [len(low) for _, low, _ in rows]
         table = indices(self._device, [[*p, *[p[0]] * (width - len(p))] for p, _, _ in rows])
-        last = indices(self._device, [length for _, length, count in rows for _ in range(count)])
+        first, last = (indices(self._device, [i for row in rows for i in row[n]]) for n in (1, 2))
         starts = indices(self._device, [0, *accumulate(counts)])
-        reads = Reads(table, starts, torch.zeros_like(last), last, PAGE_SIZE, max(counts))
+        reads = Reads(table, starts, first, last, PAGE_SIZE, max(counts))
         decoding = self._compiled and max(counts) == 1
         return reads, paged_inductor.list_items(reads) if decoding else None
 

@@ -1,0 +1,1 @@
+# Everything is at its default: give --data.

@@ -1,0 +1,1 @@
+"""Training Cache-to-Cache fusers."""

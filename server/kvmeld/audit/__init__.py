@@ -1,0 +1,1 @@
+"""Audits: does the receiver really use the message?"""
