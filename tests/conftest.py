@@ -14,11 +14,14 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=["embedded", "vllm"], default="embedded")
+    parser.addoption("--long", action="store_true", help="run the soak and the Ray cluster instead")
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
+        if config.getoption("long") or "long" in marks:
+            return config.getoption("long") and "long" in marks
         on_vllm = config.getoption("engine") == "vllm"
         return "any_engine" in marks or ("vllm" in marks) == on_vllm
 
@@ -83,3 +86,20 @@ def learners(monkeypatch):
 
     monkeypatch.setattr(Steps, "__init__", record)
     return seen
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    """One server for every conformance case, which needs a key. Its log is the file `log`."""
+    import yaml
+
+    from served import BRIDGED, SMALL, serving
+    from support import CASES, entry_for
+
+    folder, entries = tmp_path_factory.mktemp("server"), [*map(entry_for, CASES.values())]
+    entries.append(entry_for(BRIDGED) | {"name": "smollm2"})  # which the examples ask for
+    (folder / "kvmeld.yaml").write_text(yaml.safe_dump({"models": entries}))
+    flags = "--config", folder / "kvmeld.yaml", "--api-key=sesame", "--api-key=other", *SMALL
+    with (folder / "log").open("w") as log, serving(*flags, "--log-format=json", log=log) as client:
+        client.headers["Authorization"], client.log = "Bearer sesame", folder / "log"
+        yield client

@@ -116,6 +116,7 @@ class Reply(NamedTuple):
     tokens: list[int]
     text: str
     first: torch.Tensor  # log-probabilities for the first token
+    finish: str
     done: Done
     logprobs: list[float]  # of its tokens
 
@@ -125,13 +126,14 @@ async def ask(service, body, control=Control()):  # noqa: B008 (it is immutable)
     pair = service.pairs[request.model]
     answerer = pair.sharer if request.method == "sharer_only" else pair.receiver
     every = range(answerer.config.vocab_size)
-    await service.answer(request, events.append, control._replace(score=every))
+    await service.answer(request, events.append, control._replace(score=every, scored=True))
     deltas = [event for event in events if isinstance(event, Delta)]
     text = "".join(delta.text for delta in deltas)
     return Reply(
         [d.token for d in deltas],
         text,
         torch.tensor([deltas[0].logprobs[i] for i in every]),
+        deltas[-1].finish,
         events[-1],
         [d.logprobs[d.token] for d in deltas],
     )

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from kvmeld.engines.embedded.compiled import CompiledDecode
 from kvmeld.engines.embedded.graphs import GraphedDecode
@@ -13,6 +16,8 @@ from kvmeld.engines.embedded.scheduler import Scheduler
 from support import (
     CASES,
     DEVICE,
+    GREEDY,
+    ROOT,
     ask,
     ask_all,
     assert_idle,
@@ -22,7 +27,11 @@ from support import (
     entry_for,
     greedy_of,
     make_service,
+    model,
+    plain_answer,
+    random_entry,
     run,
+    user,
 )
 
 BRIDGED, FUSED = CASES["qwen3_to_qwen2_cap"], CASES["aligned_multi_turn"]
@@ -36,6 +45,7 @@ def service():
 
 def check_all_together(service):
     for runner in service.engine.runners.values():
+        runner.scheduler.pages = Pages(runner.scheduler.pages.total + 1)  # with no prefix cached
         runner.model.pool.fill_(torch.nan)  # nothing may read what it has not written
     check_together(service, list(CASES.values()))
 
@@ -120,3 +130,57 @@ def test_it_serves_without_a_compiler(tmp_path, monkeypatch, caplog):
         service = make_service([entry_for(BRIDGED)], compile=True)
     assert "decode uncompiled" in caplog.text
     assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)
+
+
+def test_a_prefix_is_computed_once_even_by_requests_that_arrive_together():
+    service = make_service([entry_for(BRIDGED)], page_size=4, step_tokens=16)
+    body = body_for(BRIDGED) | {"sharer_messages": user("river sea " * 20)}
+    cold, beside = ask_all(service, [body, body])
+    assert cold.tokens == beside.tokens == plain_answer(service, body).tokens
+    assert cold.done.work["sharer"].cached < 16 < beside.done.work["sharer"].cached
+    drafted = {"role": "assistant", "content": "So."}
+    later = body | {"sharer_messages": [*body["sharer_messages"], drafted, *user("And?")]}
+    (warm,) = ask_all(service, [later])
+    assert warm.tokens == plain_answer(service, later).tokens
+    assert warm.done.work["sharer"].cached >= cold.done.work["sharer"].prompt - 12
+    assert warm.done.work["receiver"].cached == 0  # its KV depends on the draft
+
+
+def test_idle_pages_are_few_and_the_oldest_go_first():
+    pages = Pages(5, most_idle=2)
+    held = [pages.take() for _ in range(3)]
+    for key, page in zip(b"abc", held, strict=True):
+        pages.publish(key, page)
+    pages.release(held)
+    assert pages.free == 4 and [pages.share(key) for key in b"abc"] == [*held[:2], None]
+
+
+@pytest.mark.parametrize(
+    "options", [{"page_size": 1}, {"compile": True}], ids=["pages", "compiled"]
+)
+def test_speculation_changes_no_draft_and_stops_where_it_fails(tmp_path, options):
+    """A noisy copy of the sharer guesses well, and the receiver, which is unrelated, badly."""
+    twin = shutil.copytree(ROOT / "models/qwen2", tmp_path / "twin", copy_function=shutil.copyfile)
+    weights, noise = load_file(twin / "model.safetensors"), torch.Generator().manual_seed(0)
+    noisy = {k: w * (1 + 0.03 * torch.randn(w.shape, generator=noise)) for k, w in weights.items()}
+    save_file(noisy, twin / "model.safetensors")
+    entry = random_entry(
+        tmp_path / "paced", "draft_kv", model("qwen2"), model("qwen3"), paced_layers=[1]
+    )
+    service = make_service(
+        [entry, {"name": "twin", "sharer": str(twin), "receiver": str(twin)}], **options
+    )
+    pair, body = service.pairs["paced"], GREEDY | {"model": "paced", "max_draft_tokens": 60}
+    bodies = [body | {"messages": user(text)} for text in ("river", "old bank", "key", *["river"] * 3)]
+    expected = [(a.tokens, a.draft) for a in (plain_answer(service, body) for body in bodies)]
+
+    def speculate(speculator, count):
+        service.pairs["paced"] = replace(pair, speculator=speculator)
+        replies = ask_all(service, bodies[:count])
+        assert [(reply.tokens, reply.done.draft_ids) for reply in replies] == expected[:count]
+        return replies[0].done.work["sharer"]
+
+    good = service.pairs["twin"].receiver
+    assert 20 < (work := speculate(good, 1)).accepted < work.guessed
+    assert speculate(good, 3).accepted > 20 and speculate(good, 6).guessed < 10
+    assert 0 < speculate(pair.receiver, 1).guessed <= 27

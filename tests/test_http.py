@@ -1,69 +1,24 @@
 """A real server and worker, on the conformance models."""
 
 import json
-import os
-import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Literal
 
-import httpx
 import openai
+import pydantic
 import pytest
-import yaml
-from prometheus_client.parser import text_string_to_metric_families
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from kvmeld.bench.local_server import local_server
+from kvmeld.api.schemas import ChatCompletion, ChatCompletionChunk
 from kvmeld.events import STAGES
-from support import CASES, ROOT, body_for, entry_for, greedy_of, user
+from served import BODY, BRIDGED, ENDLESS, FUSED, GAUGES, chunks_of, eventually, metric, post
+from support import CASES, body_for, greedy_of, user
 
-BRIDGED, FUSED = CASES["qwen2_to_qwen3_private_eos"], CASES["aligned_first"]
-BODY = body_for(BRIDGED)
-ENDLESS = BODY | {"max_tokens": 4000}
-SMALL = ["--engine=embedded", "--eager", "--dtype=float32", "--kv-cache-memory=256MiB"]
-GAUGES = ["kvmeld_requests_running", "kvmeld_requests_waiting", "kvmeld_kv_cache_usage_ratio"]
-
-
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    config = tmp_path_factory.mktemp("server") / "kvmeld.yaml"
-    config.write_text(yaml.safe_dump({"models": [entry_for(case) for case in CASES.values()]}))
-    with (
-        local_server("--config", str(config), "--api-key=sesame", *SMALL) as server,
-        httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client,
-    ):
-        client.headers["Authorization"] = "Bearer sesame"
-        yield client
-
-
-def post(client, body):
-    response = client.post("/v1/collaborate", json=body)
-    assert response.status_code == 200, response.text
-    return response.json()
-
-
-def chunks_of(client, body):
-    response = client.post("/v1/collaborate", json=body | {"stream": True})
-    assert response.headers["content-type"].startswith("text/event-stream")
-    *events, done, end = response.text.split("\n\n")
-    assert (done, end) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in events]
-
-
-def metric(client, name, **labels):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    samples = [s for family in families for s in family.samples if s.name == name]
-    return sum(s.value for s in samples if labels.items() <= s.labels.items())
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}
 
 
 def test_every_case_at_once(client):
@@ -84,6 +39,8 @@ def test_the_response(client):
         "prompt_tokens": prompt,
         "completion_tokens": 16,
         "total_tokens": prompt + 16,
+        "sharer_prompt_tokens": len(BRIDGED["sharer_prompt_ids"]),
+        "sharer_completion_tokens": 24,
     }
     assert tuple(answer["collaboration"].pop("timings_ms")) == STAGES
     assert answer["collaboration"] == {
@@ -95,7 +52,7 @@ def test_the_response(client):
     assert metric(client, "kvmeld_stage_seconds_count", stage="draft") == before + 1
 
 
-@pytest.mark.parametrize("method", ["draft_kv", "c2c", "receiver_only", "sharer_only"])
+@pytest.mark.parametrize("method", ["draft_kv", "c2c", "t2t", "receiver_only", "sharer_only"])
 def test_a_stream_joins_to_the_whole_answer(client, method):
     body = (body_for(FUSED) if method == "c2c" else BODY) | {
         "method": method,
@@ -115,7 +72,7 @@ def test_a_stream_joins_to_the_whole_answer(client, method):
 
 def test_the_openai_sdk(client):
     sdk = openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key="sesame", max_retries=0)
-    assert [model.id for model in sdk.models.list()] == list(CASES)
+    assert [model.id for model in sdk.models.list()] == [*CASES, "smollm2"]
     request = {"model": BODY["model"], "messages": BODY["messages"], "max_completion_tokens": 1}
     choice = sdk.chat.completions.create(**request).choices[0]
     assert choice.finish_reason == "length"
@@ -152,7 +109,7 @@ def test_equivalent_spellings(client):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user"}]}, "messages.0.content"),
+        ({"messages": [{"role": "user"}]}, "messages.0"),
         ({"messages": user([{"type": "image_url", "image_url": {}}])}, "messages.0.content"),
         ({"messages": user("\ud800")}, None),
         ({"messages": user("river " * 5000)}, "messages"),
@@ -163,10 +120,20 @@ def test_equivalent_spellings(client):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 10**30}, "messages"),
         ({"stop": ""}, "stop.0"),
-        ({"n": 2}, "n"),
+        ({"n": 17}, "n"),
+        ({"max_draft_tokens": 4097}, "max_draft_tokens"),
+        ({"messages": user("") * 4097}, "messages"),
+        ({"top_logprobs": 2}, None),
+        ({"prediction": {"type": "content", "content": "x"}}, "prediction"),
+        ({"method": "route"}, "route_threshold"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, None),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "messages"),
+        ({"response_format": {"type": "json_object"}}, None),
+        ({"response_format": UNENFORCEABLE, "ignore_eos": False}, "response_format"),
         ({"kv_transfer_params": {"kvmeld": []}}, "kv_transfer_params"),
         ({"vllm_xargs": {"kv_transfer_params": {}}}, "vllm_xargs"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"logit_bias": {"99999": 5}}, "logit_bias"),
         ({"method": "telepathy"}, "method"),
         ({"method": "c2c"}, "method"),
         ({"model": FUSED["name"]}, "sharer_messages"),
@@ -224,66 +191,118 @@ def test_hanging_up_stops_the_work(client, stream):
     assert metric(client, "kvmeld_request_success_total") == answered + 1
 
 
-def pair_flags(sharer="qwen2"):
-    models = ["--sharer", ROOT / "models" / sharer, "--receiver", ROOT / "models/qwen3"]
-    return [str(part) for part in (ROOT / BRIDGED["bridge"], *models, *SMALL)]
-
-
-def worker_of(server):
-    pid = server.process.pid
-    return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
-def test_a_dead_worker_ends_its_requests_and_the_server():
-    body = ENDLESS | {"model": None, "stream": True}
-    with (
-        local_server(*pair_flags()) as server,
-        httpx.stream(
-            "POST", f"{server.url}/v1/collaborate", json=body, trust_env=False
-        ) as response,
-    ):
-        os.kill(worker_of(server), signal.SIGKILL)
-        assert b'"message":"the worker stopped"' in response.read()
-        assert server.process.wait(60) == 1
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_the_worker_never_outlives_the_server(how):
-    with local_server(*pair_flags()) as server:
-        maps = Path(f"/proc/{worker_of(server)}/maps")
-        server.process.send_signal(how)
-        assert server.process.wait(60) == (-how if how == signal.SIGKILL else 0)
-
-        def gone():
-            try:
-                return not maps.read_text()
-            except OSError:
-                return True
-
-        eventually(gone)
-
-
-@pytest.mark.vllm
-def test_a_dead_vllm_engine_stops_an_idle_server():
-    import psutil
-
-    with local_server(*pair_flags(), "--engine=vllm") as server:
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        listening = [
-            c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"
+def test_each_of_n_choices_streams_as_it_is_sent_whole(client):
+    body = BODY | {"n": 3, "temperature": 1.5, "seed": 2**63 - 1, "return_draft": True}
+    body |= {"logprobs": True, "top_logprobs": 2, "stop": "e"}
+    whole, chunks = post(client, body), chunks_of(client, body)
+    ChatCompletion.model_validate(whole)
+    parts = [ChatCompletionChunk.model_validate(chunk).choices[0] for chunk in chunks]
+    assert len({choice["message"]["content"] for choice in whole["choices"]}) == 3
+    assert whole["usage"]["sharer_completion_tokens"] == 24  # one draft for all
+    for choice in whole["choices"]:
+        own = [part for part in parts if part.index == choice["index"]]
+        assert "".join(part.delta.content or "" for part in own) == choice["message"]["content"]
+        assert [part.finish_reason for part in own if part.finish_reason] == [
+            choice["finish_reason"]
         ]
-        assert set(listening) <= {"127.0.0.1", "::1"}
-        next(process for process in family if "EngineCor" in process.name()).kill()
-        assert server.process.wait(120) == 1
-        eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+        streamed = [entry.bytes for part in own if part.logprobs for entry in part.logprobs.content]
+        assert streamed == [entry["bytes"] for entry in choice["logprobs"]["content"]]
+    assert "".join(part.delta.draft or "" for part in parts) == whole["collaboration"]["draft"]
 
 
-def test_a_mismatch_stops_start_up():
-    command = [sys.executable, "-m", "kvmeld", "serve", "--port=0", *pair_flags("llama")]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert (
-        "needs a sharer with KV width 64" in result.stderr and "1 KV heads of 32" in result.stderr
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    st.text(max_size=20),
+    st.lists(st.text("ae 北🚀", min_size=1, max_size=2), max_size=3),
+    st.integers(0, 99),
+)
+def test_any_stream_joins_to_the_whole_text(client, text, stops, seed):
+    body = BODY | {"messages": user(text), "stop": stops, "seed": seed, "temperature": 2}
+    body |= {"max_draft_tokens": 2}
+    deltas = (chunk["choices"][0]["delta"] for chunk in chunks_of(client, body))
+    whole = post(client, body)["choices"][0]["message"]["content"]
+    assert "".join(delta.get("content", "") for delta in deltas) == whole
+    assert not any(stop in whole for stop in stops)
+
+
+def test_a_stream_is_kept_alive_while_nothing_comes(client):
+    with client.stream("POST", "/v1/collaborate", json=ENDLESS | {"stream": True}) as response:
+        (worker,) = client.workers()
+        worker.suspend()
+        try:
+            assert ": keep-alive" in response.iter_lines()
+        finally:
+            worker.resume()
+
+
+def test_the_sdk_parses_a_structured_answer(client):
+    class Locker(pydantic.BaseModel):
+        open: bool
+        colour: Literal["red", "green"]
+
+    sdk = openai.OpenAI(base_url=f"{client.url}/v1", api_key="sesame", max_retries=0)
+    answer = sdk.chat.completions.parse(
+        model="smollm2", messages=user("x"), response_format=Locker, max_tokens=300
     )
+    assert isinstance(answer.choices[0].message.parsed, Locker)
+
+
+def test_models_are_listed_with_what_they_serve(client):
+    listed = {model["id"]: model for model in client.get("/v1/models").json()["data"]}
+    fused = listed[FUSED["name"]]
+    assert fused["methods"] == ["c2c", "t_c2c", "t2t", "route", "receiver_only", "sharer_only"]
+    assert fused["receiver"].endswith(FUSED["receiver"]) and fused["max_model_len"] > 1000
+
+
+def test_cached_prefixes_are_not_shared_between_keys(client):
+    body, hits = BODY | {"sharer_messages": user("a secret " * 20)}, []
+    for key in ("sesame", "other", "sesame"):
+        before = metric(client, "kvmeld_prefix_cache_hits_total", role="sharer")
+        client.post("/v1/collaborate", json=body, headers={"Authorization": f"Bearer {key}"})
+        hits.append(metric(client, "kvmeld_prefix_cache_hits_total", role="sharer") - before)
+    assert max(hits[:2]) <= 32 < hits[2]  # earlier requests left the template's start
+
+
+def test_the_log_has_each_request_and_no_text(client):
+    secret = BODY | {
+        "messages": user("hush"),
+        "sharer_messages": user("hush"),
+        "return_draft": True,
+    }
+    good = client.post("/v1/collaborate", json=secret, headers={"X-Request-Id": "mine-1"})
+    bad = [
+        client.post("/v1/collaborate", json=secret | b) for b in ({"model": "hush"}, {"hush": 1})
+    ]
+    text = client.log.read_text()
+    lines = {
+        e.get("request_id"): e for e in (json.loads(s) for s in text.splitlines() if s[:1] == "{")
+    }
+    assert lines[good.json()["id"]]["client_request_id"] == "mine-1"
+    assert [lines[r.headers["x-request-id"]]["status"] for r in (good, *bad)] == [200, 404, 400]
+    assert "hush" not in text + client.get("/metrics").text and "sesame" not in text
+
+
+def test_no_other_site_may_call_by_default(client):
+    response = client.get("/health", headers={"Origin": "http://example.test"})
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_the_documented_examples_work_and_schemathesis_finds_no_fault(client, tmp_path):
+    document = client.get("/openapi.json").json()
+    content = document["paths"]["/v1/collaborate"]["post"]["requestBody"]["content"]
+    for example in content["application/json"]["examples"].values():
+        assert client.post(
+            "/v1/collaborate", json=example["value"] | {"model": "smollm2"}
+        ).is_success
+    request = document["components"]["schemas"]["ChatRequest"]  # steer it to requests that run
+    request["properties"]["model"] = {"enum": ["smollm2", FUSED["name"]]}
+    request["properties"]["max_completion_tokens"] = {"enum": [1, 4]}
+    request["properties"]["max_draft_tokens"] = {"enum": [0, 3]}
+    request["required"] += ["model", "max_completion_tokens", "max_draft_tokens"]
+    (tmp_path / "openapi.json").write_text(json.dumps(document))
+    command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", "--url", client.url]
+    command += ["-H", "Authorization: Bearer sesame", "--exclude-path", "/v1/chat/completions"]
+    command += ["--checks=not_a_server_error,status_code_conformance,response_schema_conformance"]
+    command += ["--phases=fuzzing", "--max-examples=100", "--seed=0", "--suppress-health-check=all"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr

@@ -150,7 +150,7 @@ def test_defaults_fill_the_context(service):
     body = body_for(BRIDGED) | {"max_tokens": None, "max_draft_tokens": 8}
     (reply,) = ask_all(service, [body])
     assert reply.done.prompt_tokens + len(reply.tokens) == 256
-    assert reply.done.finish_reason == "length"
+    assert reply.finish == "length"
 
 
 def test_a_bridges_own_defaults(engine, tmp_path):
@@ -185,7 +185,7 @@ def test_an_empty_draft_leaves_the_receiver_alone(service, monkeypatch):
 
 def test_eos_ends_the_answer_unless_ignored(service):
     (reply,) = ask_all(service, [body_for(BRIDGED) | {"ignore_eos": False}])
-    assert (reply.tokens, reply.done.finish_reason) == (BRIDGED["greedy"][:4], "stop")
+    assert (reply.tokens, reply.finish) == (BRIDGED["greedy"][:4], "stop")
 
 
 def test_the_generation_config_supplies_omitted_values(service):

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from kvmeld_adapters.errors import InputError
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 MOST_CHARACTERS_A_TOKEN = 32  # longer text is refused without being tokenized
 
@@ -44,6 +44,7 @@ class ChatTokenizer:
         if not tokenizer.chat_template:
             raise InputError(f"{tokenizer.name_or_path} has no chat template")
         self.hf = tokenizer
+        self.takes_tools = "tools" in str(tokenizer.chat_template)
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self"}
         self._reserved |= {"messages", "conversations"}
@@ -88,8 +89,8 @@ class ChatTokenizer:
         encoding = self._encoder.encode(text, add_special_tokens=False)
         return Prompt([self._real_ids.get(i, i) for i in encoding.ids], text, encoding.offsets)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self.backend.decode(ids, skip_special_tokens=not keep_special)
 
     def fits(self, messages: Messages, tokens: int) -> bool:
         """Whether the prompt has at most `tokens`. A far longer one is not tokenized."""
@@ -97,7 +98,11 @@ class ChatTokenizer:
         return size <= tokens * MOST_CHARACTERS_A_TOKEN and len(self.render(messages).ids) <= tokens
 
     def render(
-        self, messages: Messages, prefix: str = "", options: Mapping[str, Any] | None = None
+        self,
+        messages: Messages,
+        prefix: str = "",
+        options: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] = (),
     ) -> Prompt:
         """The conversation, the generation prompt, then `prefix` as the start of the answer."""
         options = {"enable_thinking": False, **(options or {})}
@@ -108,6 +113,7 @@ class ChatTokenizer:
                 self._escape(list(messages)),
                 tokenize=False,
                 add_generation_prompt=True,
+                tools=self._escape(list(tools)) or None,
                 **self._escape(options),
             )
         except (jinja2.TemplateError, TypeError) as error:

@@ -15,7 +15,7 @@ from pydantic import (
 from kvmeld_adapters.references import split_revision
 
 Alignment = Literal["none", "first", "longest"]
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str | int) else v)]
 
 
 class Strict(BaseModel):

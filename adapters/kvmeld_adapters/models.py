@@ -27,6 +27,7 @@ class Source(NamedTuple):
     name: str
     revision: str | None  # the commit, for a model from the Hub
     folder: Path
+    trust_code: bool = False  # whether Python in the folder may run
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class LanguageModel:
     config: Any = field(compare=False)
     generation: Any = field(compare=False)
     tokenizer: ChatTokenizer = field(compare=False)
+    trust_code: bool = field(compare=False)
 
     @property
     def shape(self) -> KVShape:
@@ -82,7 +84,10 @@ class LanguageModel:
         """transformers' own model, untouched."""
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
-                self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+                self.folder,
+                dtype=dtype,
+                trust_remote_code=self.trust_code,
+                output_loading_info=True,
             )
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the weights of {self.name}: {error}") from error
@@ -107,28 +112,31 @@ def can_share_ids(sharer: LanguageModel, receiver: LanguageModel) -> bool:
     )
 
 
-def download_model(reference: str) -> Source:
+def download_model(reference: str, trust_code: bool = False) -> Source:
     if (folder := Path(reference).expanduser()).is_dir():
-        return Source(str(folder.resolve()), None, folder.resolve())
+        return Source(str(folder.resolve()), None, folder.resolve(), trust_code)
     name, revision = split_revision(reference)
     log.info("Fetching %s", name)
     try:
         snapshot = snapshot_download(
-            name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
+            name,
+            revision=revision,
+            allow_patterns=_MODEL_FILES + ["*.py"] * trust_code,
+            ignore_patterns=["*/*"],
         )
     except (OSError, ValueError) as error:
         raise InputError(
             f"the model {reference} is neither a folder nor available from the Hugging Face Hub "
             f"(choose another with --sharer or --receiver): {error}"
         ) from error
-    return Source(name, Path(snapshot).name, Path(snapshot).resolve())
+    return Source(name, Path(snapshot).name, Path(snapshot).resolve(), trust_code)
 
 
 def open_model(source: Source) -> LanguageModel:
-    name, revision, folder = source
+    name, revision, folder, trust_code = source
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
     except (OSError, ValueError) as error:
         raise InputError(f"{name} is not a transformers language model: {error}") from error
     tokenizer.name_or_path = name
@@ -138,7 +146,9 @@ def open_model(source: Source) -> LanguageModel:
         else GenerationConfig.from_model_config(config)
     )
     text_config = config.get_text_config()
-    return LanguageModel(name, revision, folder, text_config, generation, ChatTokenizer(tokenizer))
+    return LanguageModel(
+        name, revision, folder, text_config, generation, ChatTokenizer(tokenizer), trust_code
+    )
 
 
 def pick_device(name: str) -> torch.device:

@@ -3,15 +3,26 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
-from kvmeld_adapters.config import Alignment, Strict
+from kvmeld_adapters.config import Alignment, Names, Strict
 from kvmeld_adapters.errors import InputError, explain
 from kvmeld_adapters.references import DEFAULT_ADAPTER, short_name
 from kvmeld_adapters.yaml_files import read_yaml
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 EngineName = Literal["auto", "embedded", "vllm"]
+LogFormat = Literal["text", "json"]
+_Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class AdapterEntry(Strict):
@@ -41,13 +52,27 @@ class Settings(Strict, coerce_numbers_to_str=True):
     dtype: Dtype = "auto"
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
-    api_key: str | None = Field(None, min_length=1, repr=False)
+    api_key: Names = Field([], repr=False)
     no_auth: bool = False
+    cors_origin: Names = []
+    forbid_return_draft: bool = False
+    trust_remote_code: bool = False
+    workers: PositiveInt | None = None
     max_running: PositiveInt = 64
     max_waiting: NonNegativeInt = 1024
-    kv_cache_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    max_body_size: _Size = Field("8MiB", validate_default=True)  # type: ignore[assignment]
+    max_messages: PositiveInt = 4096
+    max_n: PositiveInt = 16
+    max_draft_tokens: PositiveInt = 4096
+    request_timeout: PositiveFloat = 600
+    stall_timeout: float = Field(25, ge=2)
+    drain_timeout: NonNegativeFloat = 30
+    log_format: LogFormat = "text"
+    otlp_endpoint: str | None = Field(None, pattern="^https?://")
+    kv_cache_memory: _Size | None = None
     max_model_len: PositiveInt | None = None
     eager: bool = False
+    no_speculation: bool = False
     vllm: dict[str, dict[str, Any]] = Field(
         default_factory=dict
     )  # engine arguments, by language model
@@ -57,12 +82,24 @@ class Settings(Strict, coerce_numbers_to_str=True):
         names = [entry.name for entry in self.models]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"more than one model is named {', '.join(sorted(repeated))}")
+        if not all(key.strip() for key in self.api_key):
+            raise ValueError("an API key cannot be empty")
+        if "," in self.device and self.worker_count % len(self.devices):
+            raise ValueError("workers must be a multiple of the number of devices")
         return self
+
+    @property
+    def devices(self) -> list[str]:
+        return [name.strip() for name in self.device.split(",")]
+
+    @property
+    def worker_count(self) -> int:
+        return self.workers or len(self.devices)
 
 
 def load_settings(config: Path | None, **flags: Any) -> Settings:
     """`flags` are the fields of `Settings`, and `adapter`, `name`, `sharer` and `receiver`."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
     model = {name: given.pop(name) for name in list(given) if name not in Settings.model_fields}
     values = (read_yaml(config) if config else {}) | given
     from_file = config and "models" in values and "adapter" not in model

@@ -50,14 +50,22 @@ class Bridge(nn.Module):
         return torch.stack([keys, values * gates], dim=1)
 
     def side_memory(
-        self, kv: Tensor, draft: Sequence[int], prompt: Sequence[int], prefix_tokens: int
+        self,
+        kv: Tensor,
+        draft: Sequence[int],
+        prompt: Sequence[int],
+        prefix_tokens: int,
+        opening: int | None = 0,
     ) -> SideMemory:
         """`kv` is what `forward` gave. The receiver's `prompt` ends with its answer's prefix.
 
-        Paced layers show each draft token as the answer reaches its place. They stay shut when
-        the prefix is not how the draft begins, for then the two cannot keep in step.
+        Paced layers show each draft token, from `opening` on, as the answer reaches its place.
+        They stay shut with no opening, or a prefix that is not how the draft begins: the two
+        could not keep in step.
         """
         begins = len(prompt) - prefix_tokens
         in_step = list(prompt[begins:]) == list(draft[:prefix_tokens])
-        pace = Pace(self.paced_layers, begins - 1 if in_step else None)
+        pace = Pace(
+            self.paced_layers, begins - 1 - opening if in_step and opening is not None else None
+        )
         return SideMemory(self.receiver_layers, kv, pace)

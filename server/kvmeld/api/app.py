@@ -1,110 +1,140 @@
 """The routes."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
+from kvmeld.api import schemas
+from kvmeld.api.intake import authorize, read_request
 from kvmeld.api.metrics import Metrics
+from kvmeld.api.record import Record
 from kvmeld.api.responses import Completion, Json, error_body
-from kvmeld.events import Accepted, Delta, Done, RequestError
-from kvmeld.request import ChatRequest
-from kvmeld.workers.handle import Worker
-from kvmeld_adapters.errors import explain
+from kvmeld.events import Accepted, RequestError
+from kvmeld.settings import Settings
+from kvmeld.workers.pool import Pool, Ticket
 
-MOST_BODY_BYTES = 8 * 2**20
+_PLAYGROUND = Path(__file__).parent / "playground"
+_OWN_FILES_ONLY = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"
+}
+_LAST_WORDS_SECONDS = 5  # past the deadline, for a stream's error to be read
+
+Lifespan = Callable[[FastAPI], AbstractAsyncContextManager[None]]
 
 
-def create_app(worker: Worker, api_key: str | None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+class _Stream(StreamingResponse):
+    """Gives up on a client that stops reading. `_end_when_gone` hears of a hang-up."""
+
+    def __init__(self, events: AsyncIterator[str], seconds: float, headers: dict[str, str]) -> None:
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, 200, headers | unbuffered, "text/event-stream")
+        self._seconds = seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.stream_response(send), self._seconds)
+
+
+async def _end_when_gone(http: Request, pool: Pool, ticket: Ticket) -> None:
+    """ASGI reports a disconnect when the client hangs up, or else once the response is sent."""
+    try:
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        pool.end(ticket, RequestError("the client hung up", None, "cancelled", 499))
+
+
+def _refusal(error: RequestError, headers: dict[str, str] | None = None) -> Response:
+    retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    return JSONResponse(error_body(error), error.status, retry | (headers or {}))
+
+
+def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None) -> FastAPI:
+    app = FastAPI(
+        title="kvmeld",
+        version=version("kvmeld"),
+        summary="Two frozen language models answer together by passing KV states instead of text.",
+        redoc_url=None,
+        lifespan=lifespan,
+    )
     metrics, created = Metrics(), int(time.time())
     watchers: set[asyncio.Task[None]] = set()
+    bearer = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []  # for the docs
+    v1 = APIRouter(prefix="/v1", dependencies=bearer)
+    chat: Json = {"responses": schemas.errors(), "openapi_extra": schemas.COLLABORATE}
 
-    async def authorize(http: Request) -> None:
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        given = key.encode("latin-1") if scheme.lower() == "bearer" else b""
-        if api_key and not secrets.compare_digest(given, api_key.encode()):
-            raise RequestError("send the API key as a bearer token", None, "invalid_api_key", 401)
-
-    async def release_when_gone(http: Request, key: int) -> None:
-        """ASGI reports a disconnect when the client hangs up, or else once the response is sent."""
-        try:
-            while (await http.receive())["type"] != "http.disconnect":
-                pass
-        finally:
-            worker.release(key)
-
-    async def events(key: int, model: str) -> AsyncIterator[Delta | Done]:
-        while isinstance(event := await worker.receive(key), Delta):
-            yield event
-        assert isinstance(event, Done)
-        metrics.record(model, event)
-        yield event
-
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
-
-    @v1.post("/collaborate")
-    @v1.post("/chat/completions")
+    @v1.post("/collaborate", **chat)
+    @v1.post("/chat/completions", **chat)
     async def collaborate(http: Request) -> Response:
-        request = await _read_request(http)
-        key = worker.submit(request)
-        watchers.add(watcher := asyncio.create_task(release_when_gone(http, key)))
-        watcher.add_done_callback(watchers.discard)
-        accepted = await worker.receive(key)
-        assert isinstance(accepted, Accepted)
-        completion, answer = Completion(request, accepted.model), events(key, accepted.model)
-        if not request.stream:
-            return JSONResponse(await completion.whole(answer))
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(completion.stream(answer), 200, headers, "text/event-stream")
+        """OpenAI's chat completion, answered by two models together. Both paths are the same."""
+        record = Record(http.headers, metrics, settings.otlp_endpoint)
+        headers = {"X-Request-Id": record.id}
+        try:
+            scope = authorize(http, settings)
+            ticket = pool.submit(await read_request(http, settings), scope)
+            record.follow(ticket, pool.models)
+            watchers.add(watcher := asyncio.create_task(_end_when_gone(http, pool, ticket)))
+            watcher.add_done_callback(watchers.discard)
+            accepted = await ticket.receive()
+            assert isinstance(accepted, Accepted)
+            completion = Completion(ticket, record.id, accepted.model)
+            if not ticket.request.stream:
+                return JSONResponse(await completion.whole(), headers=headers)
+        except RequestError as error:
+            record.see(error)
+            return _refusal(error, headers)
+        return _Stream(completion.stream(), settings.request_timeout + _LAST_WORDS_SECONDS, headers)
 
-    @v1.get("/models")
-    async def models() -> Json:
-        worker.require_ready()
-        common = {"object": "model", "created": created, "owned_by": "kvmeld"}
-        data = [{"id": model.name} | common | model._asdict() for model in worker.models]
-        return {"object": "list", "data": data}
+    @v1.get("/models", responses=schemas.errors(401, 503))
+    async def models(http: Request) -> schemas.ModelList:
+        """What requests may give as their `model`."""
+        authorize(http, settings)
+        pool.ready()
+        listed = [model._asdict() | {"created": created} for model in pool.models]
+        return schemas.ModelList(data=[schemas.ServedModel(id=m.pop("name"), **m) for m in listed])
 
-    @app.get("/health")
-    async def health() -> Json:
-        worker.require_ready()
+    @app.get("/health", responses=schemas.errors(503))
+    async def health() -> dict[str, str]:
+        """200 while at least one worker can serve requests."""
+        pool.ready()
         return {"status": "ok"}
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def scrape() -> Response:
-        return Response(metrics.render(await worker.load()), media_type=CONTENT_TYPE_LATEST)
+        """Prometheus's text format."""
+        return Response(await metrics.render(pool), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> Response:
+        return FileResponse(_PLAYGROUND / "index.html", headers=_OWN_FILES_ONLY)
 
     @app.exception_handler(RequestError)
     async def refuse(http: Request, error: RequestError) -> Response:
-        headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-        return JSONResponse(error_body(error), error.status, headers)
+        return _refusal(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
-        body = error_body(RequestError(error.detail, status=error.status_code))
-        return JSONResponse(body, error.status_code, error.headers)
+        return _refusal(
+            RequestError(error.detail, status=error.status_code), {**(error.headers or {})}
+        )
 
     app.include_router(v1)
+    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
+    if settings.cors_origin:
+        allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=settings.cors_origin, **allowed)
+    schemas.add_components(app.openapi())  # which FastAPI keeps
     return app
-
-
-async def _read_request(http: Request) -> ChatRequest:
-    body = bytearray()
-    try:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > MOST_BODY_BYTES:
-                raise RequestError(f"the body is over the limit of {MOST_BODY_BYTES} bytes")
-        return ChatRequest.model_validate_json(body.decode("utf-8-sig"))
-    except (ClientDisconnect, UnicodeError) as error:
-        raise RequestError("the body must be complete JSON in UTF-8") from error
-    except ValidationError as error:
-        message = explain(error).replace("Extra inputs are not permitted", "not supported")
-        raise RequestError(message, ".".join(map(str, error.errors()[0]["loc"])) or None) from error

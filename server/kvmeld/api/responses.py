@@ -1,17 +1,20 @@
 """A request's events in OpenAI's shapes."""
 
+import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from kvmeld.events import Delta, Done, RequestError
-from kvmeld.request import ChatRequest
+from kvmeld.events import Call, Candidate, Delta, Done, Drafted, RequestError, Work
+from kvmeld.workers.pool import Ticket
 
 Json = dict[str, Any]
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_KEEP_ALIVE_SECONDS = 1.0
 
 
 def error_body(error: RequestError) -> Json:
@@ -23,57 +26,101 @@ def error_body(error: RequestError) -> Json:
 
 
 class Completion:
-    def __init__(self, request: ChatRequest, model: str) -> None:
-        self._request = request
-        self._head = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+    def __init__(self, ticket: Ticket, request_id: str, model: str) -> None:
+        self._ticket, self._request = ticket, ticket.request
+        self._head = {"id": request_id, "created": int(time.time()), "model": model}
+        self._tokens, self._calls = 0, Counter[int]()
 
-    async def whole(self, events: AsyncIterator[Delta | Done]) -> Json:
-        results = [event async for event in events]
-        deltas, done = [event for event in results if isinstance(event, Delta)], results[-1]
-        assert isinstance(done, Done)
-        message = {"role": "assistant", "content": "".join(delta.text for delta in deltas)}
-        return self._head | {
-            "object": "chat.completion",
-            "choices": [self._choice({"message": message}, deltas, done.finish_reason)],
-            "usage": _usage(done, len(deltas)),
-            "collaboration": self._collaboration(done),
-        }
+    async def whole(self) -> Json:
+        answers: list[list[Delta]] = [[] for _ in range(self._request.n)]
+        while not isinstance(event := await self._ticket.receive(), Done):
+            if isinstance(event, Delta):
+                answers[event.choice].append(event)
+                self._tokens += 1
+        choices = []
+        for index, deltas in enumerate(answers):
+            text = "".join(delta.text for delta in deltas)
+            message: Json = {"role": "assistant", "content": text}
+            if calls := [_call(call) for delta in deltas for call in delta.calls]:
+                message |= {"content": text or None, "tool_calls": calls}
+            choices.append(self._choice(index, {"message": message}, deltas, deltas[-1].finish))
+        ending = {"usage": self._usage(event), "collaboration": self._collaboration(event)}
+        return self._head | {"object": "chat.completion", "choices": choices} | ending
 
-    async def stream(self, events: AsyncIterator[Delta | Done]) -> AsyncIterator[str]:
-        yield self._chunk([self._choice({"delta": {"role": "assistant", "content": ""}}, [])])
-        count = 0
-        try:
-            async for event in events:
-                if isinstance(event, Done):
-                    yield self._ending(event, count)
-                    break
-                count += 1
-                if event.text or self._request.return_token_ids:
-                    yield self._chunk([self._choice({"delta": {"content": event.text}}, [event])])
-        except RequestError as error:
-            yield _sse(error_body(error))
+    async def stream(self) -> AsyncIterator[str]:
+        opening = {"delta": {"role": "assistant", "content": ""}}
+        yield "".join(self._chunk([self._choice(i, opening)]) for i in range(self._request.n))
+        unfinished, last = self._request.n, list[Json]()
+        while True:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    event = await self._ticket.receive()
+            except TimeoutError:
+                yield ": keep-alive\n\n"
+                continue
+            except RequestError as error:
+                yield _sse(error_body(error))
+                break
+            if isinstance(event, Done):
+                yield self._ending(last, event)
+                break
+            if isinstance(event, Drafted):
+                yield self._chunk([self._choice(0, {"delta": {"draft": event.text}})])
+            elif isinstance(event, Delta):
+                text = self._delta(event)
+                if event.finish:  # the last choice's end waits, to carry `collaboration`
+                    last = [self._choice(event.choice, {"delta": {}}, finish=event.finish)]
+                    unfinished -= 1
+                    text += self._chunk(last) if unfinished else ""
+                if text:
+                    yield text
         yield "data: [DONE]\n\n"
 
-    def _ending(self, done: Done, count: int) -> str:
-        choices = [self._choice({"delta": {}}, [], done.finish_reason)]
+    def _delta(self, event: Delta) -> str:
+        self._tokens += 1
+        if not (event.text or event.calls or event.candidates or self._request.return_token_ids):
+            return ""
+        delta: Json = {"content": event.text}
+        if event.calls:
+            numbered = enumerate(event.calls, self._calls[event.choice])
+            delta["tool_calls"] = [{"index": index} | _call(call) for index, call in numbered]
+            self._calls[event.choice] += len(event.calls)
+        return self._chunk([self._choice(event.choice, {"delta": delta}, [event])])
+
+    def _ending(self, choices: list[Json], done: Done) -> str:
         collaboration = self._collaboration(done)
         if not self._request.stream_options.include_usage:
             return self._chunk(choices, collaboration=collaboration)
-        usage = _usage(done, count)
+        usage = self._usage(done)
         return self._chunk(choices) + self._chunk([], usage=usage, collaboration=collaboration)
 
     def _chunk(self, choices: list[Json], **extra: Json) -> str:
         return _sse(self._head | {"object": "chat.completion.chunk", "choices": choices} | extra)
 
-    def _choice(self, content: Json, deltas: list[Delta], finish: str | None = None) -> Json:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
+    def _choice(
+        self, index: int, content: Json, deltas: Sequence[Delta] = (), finish: str | None = None
+    ) -> Json:
+        choice = {"index": index, **content, "logprobs": None, "finish_reason": finish}
+        if self._request.logprobs and deltas:
+            choice["logprobs"] = {
+                "content": [
+                    _logprob(own) | {"top_logprobs": list(map(_logprob, others))}
+                    for own, *others in filter(None, (delta.candidates for delta in deltas))
+                ]
+            }
         if self._request.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas]
         return choice
+
+    def _usage(self, done: Done) -> Json:
+        sharer = done.work.get("sharer", Work())
+        return {
+            "prompt_tokens": done.prompt_tokens,
+            "completion_tokens": self._tokens,
+            "total_tokens": done.prompt_tokens + self._tokens,
+            "sharer_prompt_tokens": sharer.prompt,
+            "sharer_completion_tokens": sharer.generated,
+        }
 
     def _collaboration(self, done: Done) -> Json:
         result: Json = {"method": done.method, "adapters": done.adapters}
@@ -82,16 +129,19 @@ class Completion:
             result["draft"] = done.draft
             if self._request.return_token_ids:
                 result["draft_token_ids"] = done.draft_ids
+        if done.confidence is not None:
+            result["confidence"] = done.confidence
         result["timings_ms"] = {stage: round(s * 1000, 3) for stage, s in done.seconds.items()}
         return result
 
 
-def _usage(done: Done, completion_tokens: int) -> Json:
-    return {
-        "prompt_tokens": done.prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": done.prompt_tokens + completion_tokens,
-    }
+def _call(call: Call) -> Json:
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
+
+
+def _logprob(candidate: Candidate) -> Json:
+    raw, logprob = candidate
+    return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
 
 
 def _sse(data: Json) -> str:

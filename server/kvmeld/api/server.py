@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import json
+import math
 import shlex
 import signal
 import socket
@@ -11,15 +12,20 @@ from contextlib import suppress
 import uvicorn
 
 from kvmeld.api.app import create_app
+from kvmeld.api.tracing import tracer
+from kvmeld.console import show_logs
 from kvmeld.events import ModelInfo
 from kvmeld.settings import Settings
-from kvmeld.workers.handle import Worker
+from kvmeld.workers.pool import Pool
 from kvmeld_adapters.errors import InputError
 
-_DRAIN_SECONDS = 30
+_LAST_WORDS_SECONDS = 5
 
 
 def serve(settings: Settings) -> None:
+    show_logs(settings.log_format)
+    if settings.otlp_endpoint:
+        tracer(settings.otlp_endpoint)
     # uvicorn drains, then raises the signal again, which must not pre-empt stopping the worker.
     with _listen(settings) as listener, suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -41,20 +47,30 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, pool: Pool, settings: Settings) -> None:
+        patience = math.ceil(settings.drain_timeout) + _LAST_WORDS_SECONDS
+        app = create_app(pool, settings)
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=patience)
+        )
+        self._pool, self._drain_seconds = pool, settings.drain_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stop listening, let requests finish, and tell those that cannot why."""
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._pool.end_all)
+        await super().shutdown(sockets)
+
+
 async def _run(settings: Settings, listener: socket.socket) -> None:
-    worker = Worker(settings)
-    config = uvicorn.Config(
-        create_app(worker, settings.api_key),
-        log_level="warning",
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
-    )
-    server = uvicorn.Server(config)
+    pool = Pool(settings)
+    server = _Server(pool, settings)
 
     async def announce() -> None:
-        await worker.started.wait()
-        print(_invitation(listener, worker.models[0], bool(settings.api_key)), flush=True)
+        await pool.started.wait()
+        print(_invitation(listener, pool.models[0], bool(settings.api_key)), flush=True)
 
-    working, announcing = asyncio.create_task(worker.run()), asyncio.create_task(announce())
+    working, announcing = asyncio.create_task(pool.run()), asyncio.create_task(announce())
     working.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])
@@ -72,11 +88,11 @@ def _invitation(listener: socket.socket, model: ModelInfo, keyed: bool) -> str:
     question = "Where is the parcel?" if "draft_kv" in model.methods else "Why is the sky blue?"
     body = {"model": model.name, "messages": [{"role": "user", "content": question}]}
     if "draft_kv" in model.methods:
-        told = f"The parcel is in locker seven. {question}"
+        told = f"The parcel is in locker nine. {question}"
         body["sharer_messages"] = [{"role": "user", "content": told}]
     parts = [
         f"curl {shlex.quote(f'{url}/v1/collaborate')} -H 'Content-Type: application/json'",
         *(['-H "Authorization: Bearer $KVMELD_API_KEY"'] if keyed else []),
         f"-d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}",
     ]
-    return f"\nReady on {url}. Try:\n\n" + " \\\n  ".join(parts) + "\n"
+    return f"\nReady on {url}. Try it in a browser, or:\n\n" + " \\\n  ".join(parts) + "\n"

@@ -16,7 +16,7 @@ from kvmeld_adapters.models import LanguageModel
 class Answer(NamedTuple):
     text: str
     scores: Sequence[float] = ()  # the first token's log-probabilities, for `Control.score`
-    logprobs: Sequence[float] = ()  # of its own tokens, if the request asked
+    logprobs: Sequence[float] = ()  # of its own tokens
     prompt_tokens: int = 0
     answer_tokens: int = 0
 
@@ -48,7 +48,7 @@ class Served:
     async def _answer(self, request: ChatRequest, control: Control) -> Answer:
         events: list[Event] = []
         try:
-            await self._service.answer(request, events.append, control)
+            await self._service.answer(request, events.append, control._replace(scored=True))
         except RequestError as error:
             if error.code != "context_length_exceeded" or request.method != "t2t":
                 raise

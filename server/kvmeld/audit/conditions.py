@@ -114,8 +114,10 @@ class Conditions:
         requests = []
         for request, letters in asked:
             most = PROBE_TOKENS if letters else request.max_tokens
-            changes = {"method": "receiver_only", "logprobs": True, "max_tokens": most}
-            requests.append((request.model_copy(update=changes), Control(score=letters)))
+            changes = {"method": "receiver_only", "max_tokens": most}
+            requests.append(
+                (request.model_copy(update=changes), Control(score=letters, scored=True))
+            )
         return self._backend.answer(requests)
 
     def _sharer_only(

@@ -40,7 +40,7 @@ def audit_served(
     place: Workplace,
 ) -> Json:
     options = engine_options(settings).offline()
-    (pair,) = load_pairs(settings.models, options.device, options.dtype)
+    (pair,) = load_pairs(settings.models, options.device, options.dtype, settings.trust_remote_code)
     adapter_only = None
     if pair.bridge:  # before the engine, which takes most of the memory that is left
         decoder = pair.receiver.load_hooked(options.device, options.dtype)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from kvmeld_adapters.errors import InputError
 
@@ -17,11 +17,13 @@ class LocalServer(NamedTuple):
 
 
 @contextmanager
-def local_server(*arguments: str) -> Iterator[LocalServer]:
+def local_server(*arguments: str, log: IO[str] | None = None) -> Iterator[LocalServer]:
     """Serve with these arguments alone: `KVMELD_*` variables do not apply."""
     command = [sys.executable, "-P", "-m", "kvmeld", "serve", "--port", "0", *arguments]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("KVMELD_")}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment
+    ) as process:
         try:
             assert process.stdout
             ready = (re.match(r"Ready on (\S+)\. ", line) for line in process.stdout)

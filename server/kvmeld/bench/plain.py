@@ -36,7 +36,7 @@ class Answer(NamedTuple):
     first: Tensor  # log-probabilities for the first token
     first_token_at: float  # by `time.perf_counter`
     draft: list[int]
-    logprobs: list[float]  # of `tokens`, if the request asked
+    logprobs: list[float]  # of `tokens`, if the control asked
 
 
 class Plain:
@@ -76,7 +76,7 @@ class Plain:
                 cache,
                 mask,
                 stops=stops,
-                scored=request.logprobs,
+                scored=control.scored,
             )
         return answer._replace(draft=sent.ids)
 

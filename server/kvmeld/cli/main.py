@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(show_logs)
+app.callback()(lambda: show_logs())
 for command in (
     serve.serve,
     train.train,

@@ -31,6 +31,10 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Sequence[tuple[int, float]] = ()
+    schema: str | None = None  # of the JSON that the answer must be: see `grammar`
     seed: int | None = None
 
     @property
@@ -64,6 +68,7 @@ class Job:
     score: Sequence[int] = ()  # tokens whose log-probabilities come with each sampled token
     top: int | None = None  # or how many of the likeliest tokens' do
     scope: str = ""  # cached prefixes are shared only among jobs of one scope
+    speculator: LanguageModel | None = None  # may guess ahead for a plain, greedy job
 
     @property
     def depth(self) -> int:
@@ -85,6 +90,9 @@ class Output(NamedTuple):
     kv: Tensor | None = None
     logprobs: dict[int, float] | None = None  # the model's own, before any penalty or temperature
     queued: float = 0.0  # seconds spent waiting for pages since the previous output
+    cached: int = 0  # with the first: prompt tokens that were found in the prefix cache
+    guessed: int = 0  # tokens that a speculator offered since the previous output
+    accepted: bool = False  # this token was one
 
     @property
     def logprob(self) -> float:
@@ -110,8 +118,8 @@ class Engine(Protocol):
     def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Run a job beside all others. Closing the generator cancels it and frees its pages."""
 
-    async def wait_for_failure(self) -> None:
-        """Return if the engine becomes unable to run jobs."""
+    async def wait_for_failure(self, stall_seconds: float) -> None:
+        """Return if a process of the engine's dies, or has work and is silent for that long."""
 
     def close(self) -> None:
         """Stop any processes that the engine started."""

@@ -20,12 +20,13 @@ class EngineOptions:
     page_size: int = 16
     step_tokens: int | None = None  # the most tokens that a model computes in one step
     compile: bool = True
+    cpu_prefix_tokens: int = 8192  # kept idle for each model: a CPU commits only the pages in use
 
     def offline(self) -> Self:
         """For batches that nobody is waiting on: long steps, and finer sharing of prefixes."""
         if self.device.type == "cuda":
             return replace(self, max_running=max(self.max_running, 256))
-        return replace(self, page_size=8, step_tokens=1024)
+        return replace(self, page_size=8, step_tokens=1024, cpu_prefix_tokens=20_480)
 
 
 def too_little_memory(total: int, token_bytes: int) -> InputError:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from kvmeld.engines.interface import Job
 from kvmeld.methods.drafts import draft_job, forced_job
 from kvmeld.methods.turn import Turn
+from kvmeld_adapters.models import LanguageModel
 
 
 async def draft_kv(turn: Turn) -> Job:
@@ -18,7 +19,7 @@ async def draft_kv(turn: Turn) -> Job:
         size, usual = turn.room(sharer, 0, len(prompt)), 0.0
         job = forced_job(sharer, [], prompt, layers)
     else:
-        size = turn.room(sharer, len(prompt), request.max_draft_tokens, config.max_draft_tokens)
+        size = turn.room(sharer, len(prompt), request.max_draft_tokens, turn.pair.max_draft_tokens)
         job, usual = draft_job(sharer, prompt, size, layers), size * (config.answer_ratio or 0)
     ids = turn.render(receiver, request.conversation, request.prefix).ids
     answer = turn.answer_job(receiver, ids, side=size, default_tokens=round(usual))
@@ -31,6 +32,13 @@ async def draft_kv(turn: Turn) -> Job:
     draft, kv = await turn.write_draft(job)
     if kv.shape[2]:  # with an empty draft, the receiver answers alone
         prefix = len(receiver.tokenizer.encode(request.prefix).ids)
-        answer = replace(answer, side=bridge.side_memory(bridge(kv), draft, ids, prefix))
+        opening = _json_start(sharer, draft) if turn.schema else 0
+        answer = replace(answer, side=bridge.side_memory(bridge(kv), draft, ids, prefix, opening))
         turn.lap("transfer")
     return answer
+
+
+def _json_start(sharer: LanguageModel, draft: list[int]) -> int | None:
+    """An answer that must be JSON can follow the draft only from where that turns to JSON."""
+    texts = (sharer.tokenizer.decode([token]).lstrip() for token in draft)
+    return next((index for index, text in enumerate(texts) if text.startswith(("{", "["))), None)

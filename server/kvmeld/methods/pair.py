@@ -1,5 +1,6 @@
 """What a request names as its `model`: a receiver, and the sharers linked to it by adapters."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ from kvmeld_adapters.references import short_name
 AdapterT = TypeVar("AdapterT", Bridge, Fuser)
 
 _DRAFT_TOKENS = 256  # the default where no bridge has its own
+_SPECULATION_RATIO = 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Pair:
     aligner: Aligner | None = None
     parallel: bool = False  # how several fusers combine
     audit: AuditScores | None = None
+    draft_limit: int = sys.maxsize  # the operator's
+    speculator: LanguageModel | None = None  # for the sharer's drafts
 
     @property
     def sharer(self) -> LanguageModel:
@@ -56,7 +60,9 @@ class Pair:
 
     @property
     def max_draft_tokens(self) -> int:
-        return self.bridge.adapter.config.max_draft_tokens if self.bridge else _DRAFT_TOKENS
+        """The default."""
+        own = self.bridge.adapter.config.max_draft_tokens if self.bridge else _DRAFT_TOKENS
+        return min(own, self.draft_limit)
 
     @property
     def temperature(self) -> float | None:
@@ -70,6 +76,17 @@ class Pair:
         return with_system([message.plain() for message in request.sharer_messages], system)
 
 
+def can_speculate(pair: Pair) -> bool:
+    """Whether the receiver reads and writes the sharer's tokens, and is small enough to pay."""
+    sharer, receiver = pair.sharer, pair.receiver
+    return (
+        sharer.config.vocab_size == receiver.config.vocab_size
+        and sharer.weight_bytes(torch.int8)
+        >= _SPECULATION_RATIO * receiver.weight_bytes(torch.int8)
+        and can_share_ids(sharer, receiver)
+    )
+
+
 def side_layers(pairs: Iterable[Pair]) -> dict[LanguageModel, set[int]]:
     """Every model in use, with the layers at which some bridge has it read a side memory."""
     layers: dict[LanguageModel, set[int]] = {}
@@ -81,13 +98,15 @@ def side_layers(pairs: Iterable[Pair]) -> dict[LanguageModel, set[int]]:
     return layers
 
 
-def load_pairs(entries: list[ModelEntry], device: torch.device, dtype: torch.dtype) -> list[Pair]:
+def load_pairs(
+    entries: list[ModelEntry], device: torch.device, dtype: torch.dtype, trust_code: bool = False
+) -> list[Pair]:
     """Load the adapters and open their models: one copy of each, however it is spelled."""
     opened: dict[Path, LanguageModel] = {}
 
     @cache
     def model(reference: str) -> LanguageModel:
-        source = download_model(reference)
+        source = download_model(reference, trust_code)
         if source.folder not in opened:
             opened[source.folder] = open_model(source)
         return opened[source.folder]

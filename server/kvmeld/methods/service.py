@@ -1,19 +1,21 @@
-"""Answers requests: admits each, lets its method prepare the answering job, and streams that."""
+"""Answers requests: admits each, lets its method prepare the answering job, and runs that."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack
 
 from kvmeld.engines.budget import Budget
 from kvmeld.engines.interface import Engine, Job
-from kvmeld.events import Accepted, Delta, Done, Event, Load, ModelInfo, RequestError
+from kvmeld.events import Accepted, Event, Load, ModelInfo, RequestError, Started, overloaded
 from kvmeld.methods.alone import receiver_only, sharer_only
+from kvmeld.methods.answer import write_answers
 from kvmeld.methods.c2c import c2c
 from kvmeld.methods.draft_kv import draft_kv
 from kvmeld.methods.pair import Pair
 from kvmeld.methods.route import route
+from kvmeld.methods.screening import is_costly, screen
 from kvmeld.methods.t2t import t2t
 from kvmeld.methods.t_c2c import t_c2c
-from kvmeld.methods.text import TextStream
 from kvmeld.methods.turn import Control, Turn
 from kvmeld.request import ChatRequest, Method
 
@@ -43,7 +45,8 @@ class Service:
                 pair.receiver.name,
                 [sharer.name for sharer in pair.sharers],
                 list(pair.methods),
-                self.engine.context(pair.receiver),
+                min(map(self.engine.context, (pair.receiver, *pair.sharers))),
+                pair.audit.model_dump() if pair.audit else None,
             )
             for pair in self.pairs.values()
         ]
@@ -56,7 +59,7 @@ class Service:
     ) -> None:
         """Emit the request's events, or raise `RequestError`. Cancelling frees what it holds."""
         pair, method = self._route(request)
-        control, placed = control or Control(), False
+        placed = False
         async with AsyncExitStack() as held:
 
             async def enter(kv_bytes: int) -> None:
@@ -72,14 +75,13 @@ class Service:
                         await held.enter_async_context(budget.hold(amount))
                 finally:
                     self._waiting -= 1
+                emit(Started())
 
-            turn = Turn(request, pair, method, self.engine, enter, control)
-            job = await METHODS[method](turn)
-            prefill = "sharer_prefill" if method == "sharer_only" else "receiver_prefill"
-            finish = await _stream(turn, job, prefill, emit)
-        ids = turn.draft or []
-        text = None if turn.draft is None else pair.sharer.tokenizer.decode(ids)
-        emit(Done(finish, len(job.ids), turn.method, turn.adapters, ids, text, turn.seconds))
+            turn = Turn(request, pair, method, self.engine, enter, emit, control or Control())
+            if is_costly(request):
+                await asyncio.to_thread(screen, turn)
+            await write_answers(turn, job := await METHODS[method](turn))
+        emit(turn.done(job))
 
     def _route(self, request: ChatRequest) -> tuple[Pair, Method]:
         names = ", ".join(self.pairs)
@@ -99,26 +101,10 @@ class Service:
     def _accept(self) -> Callable[[], None]:
         """Take a place, and return the function that gives it up."""
         if self._accepted >= self._turns.total + self._max_waiting:
-            raise RequestError("the server is full: try again shortly", None, "overloaded", 429)
+            raise overloaded()
         self._accepted += 1
 
         def leave() -> None:
             self._accepted -= 1
 
         return leave
-
-
-async def _stream(turn: Turn, job: Job, prefill: str, emit: Callable[[Event], None]) -> str:
-    """Emit the answer token by token, and return why it ended."""
-    text = TextStream(job.model.tokenizer, turn.request.stop, job.ids[-1])
-    async with aclosing(turn.run(job, prefill, "decode")) as outputs:
-        async for output in outputs:
-            assert output.token is not None
-            piece = "" if output.finish == "stop" else text.push(output.token)
-            if output.finish:
-                piece += text.finish()
-            emit(Delta(output.token, piece, output.logprobs))
-            if text.stopped:
-                return "stop"
-    assert output.finish
-    return output.finish

@@ -1,6 +1,7 @@
 """Tokens to text as they arrive: whole characters only, and never part of a stop string."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tokenizers.decoders import DecodeStream
 
@@ -10,13 +11,22 @@ _INCOMPLETE = "\ufffd"
 
 
 class TextStream:
-    def __init__(self, tokenizer: ChatTokenizer, stops: Sequence[str], previous: int) -> None:
+    def __init__(
+        self,
+        tokenizer: ChatTokenizer,
+        stops: Sequence[str],
+        previous: int | None,
+        keep_special: bool = False,
+    ) -> None:
         """`previous`, the prompt's last token, lets the first word keep its leading space."""
         self._tokenizer, self._stops = tokenizer, stops
-        context = tokenizer.decode([previous])
-        self._ids = [] if _INCOMPLETE in context else [previous]
+        self._decode = partial(tokenizer.decode, keep_special=keep_special)
+        self._restart = partial(DecodeStream, skip_special_tokens=not keep_special)
+        lead = [] if previous is None else [previous]
+        context = self._decode(lead)
+        self._ids = [] if _INCOMPLETE in context else lead
         self._decoded = len(context) if self._ids else 0
-        self._stream = DecodeStream(self._ids, skip_special_tokens=True)
+        self._stream = self._restart(self._ids)
         self._held = ""
         self.stopped = False
 
@@ -25,9 +35,9 @@ class TextStream:
         try:
             text = self._stream.step(self._tokenizer.backend, token) or ""
         except Exception:  # tokenizers' only error type; invalid bytes changed text already sent
-            self._stream = DecodeStream([token], skip_special_tokens=True)
-            text = self._tokenizer.decode([token])
-            self._decoded = len(self._tokenizer.decode(self._ids)) - len(text)
+            self._stream = self._restart([token])
+            text = self._decode([token])
+            self._decoded = len(self._decode(self._ids)) - len(text)
         self._decoded += len(text)
         return self._release(text)
 
@@ -35,7 +45,7 @@ class TextStream:
         """The text still held back. A character that was cut short is dropped."""
         if self.stopped:
             return ""
-        rest = self._tokenizer.decode(self._ids).rstrip(_INCOMPLETE)[self._decoded :]
+        rest = self._decode(self._ids).rstrip(_INCOMPLETE)[self._decoded :]
         return self._release(rest) + self._held
 
     def _release(self, new: str) -> str:

@@ -1,16 +1,25 @@
 """One request, as a method sees it: prompts, limits, the engine, and a clock for its stages."""
 
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Sequence,
+)
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from kvmeld.engines.interface import Engine, Job, Output, Sampling
-from kvmeld.events import STAGES, RequestError
+from kvmeld.events import Done, Drafted, Event, RequestError, Work
+from kvmeld.methods.clock import Clock
 from kvmeld.methods.drafts import collect_draft, no_message
 from kvmeld.methods.pair import Pair
+from kvmeld.methods.text import TextStream
+from kvmeld.methods.tools import check_tools
 from kvmeld.request import ChatRequest, Method
 from kvmeld_adapters.chat import MOST_CHARACTERS_A_TOKEN, Messages, Prompt
 from kvmeld_adapters.errors import InputError
@@ -23,11 +32,13 @@ def too_long(message: str) -> RequestError:
 
 
 class Control(NamedTuple):
-    """What an audit changes in a request. HTTP cannot reach it."""
+    """What the server, or an audit, adds to a request. A caller over HTTP sets none of it."""
 
     draft: Message | None = None  # instead of the one that the sharer would write
     donors: Sequence[Messages] = ()  # what a fuser's sharer reads instead; their mean is fused
-    score: Sequence[int] = ()  # tokens whose log-probabilities each `Delta` carries
+    score: Sequence[int] = ()  # tokens whose log-probabilities are wanted
+    scored: bool = False  # each `Delta` carries those, and its own token's
+    scope: str = ""  # who may share its cached prefixes
 
 
 class Turn:
@@ -40,26 +51,30 @@ class Turn:
         method: Method,
         engine: Engine,
         enter: Callable[[int], Awaitable[None]],
+        emit: Callable[[Event], None],
         control: Control,
     ) -> None:
         self.request, self.pair, self.engine, self._enter = request, pair, engine, enter
-        self.method, self.control = method, control
+        self.method, self.control, self.emit = method, control, emit
         self.adapters: list[str] = []
-        self.draft: list[int] | None = None
         self.confidence: float | None = None
+        self.schema: str | None = None  # once it has been checked
         self.once_admitted: Callable[[], Awaitable[None]] | None = None
-        self.seconds = dict.fromkeys(STAGES, 0.0)
-        self._start = self._lap = time.perf_counter()
+        self._draft: list[int] | None = None
+        self._work: defaultdict[str, Work] = defaultdict(Work)
+        self._clock = Clock(engine.device)
+        self.lap = self._clock.lap
 
     def render(self, model: LanguageModel, messages: Messages, prefix: str = "") -> Prompt:
-        options, context = self.request.chat_template_kwargs, self.engine.context(model)
-        size = (
-            sum(len(message["content"]) for message in messages) + len(prefix) + len(str(options))
-        )
+        request, context = self.request, self.engine.context(model)
+        options = request.chat_template_kwargs
+        tools = [tool.model_dump(exclude_unset=True) for tool in request.offered_tools]
+        calls = [message.get("tool_calls") for message in messages]
+        size = sum(len(m["content"]) for m in messages) + len(f"{prefix}{options}{tools}{calls}")
         if size > context * MOST_CHARACTERS_A_TOKEN:
             raise too_long(f"{model.name} holds {context} tokens; {size} characters cannot fit")
         try:
-            prompt = model.tokenizer.render(messages, prefix, options)
+            prompt = model.tokenizer.render(messages, prefix, options, tools)
         except InputError as error:
             raise RequestError(str(error), "messages") from error
         if not prompt.ids:
@@ -88,6 +103,11 @@ class Turn:
     ) -> Job:
         """The job that writes the answer, leaving room for a side memory of `side` tokens."""
         request, generation = self.request, model.generation
+        check_tools(model, request)
+        bias = [(int(token), value) for token, value in request.logit_bias.items()]
+        if any(token >= model.config.vocab_size for token, _ in bias):
+            message = f"the token ids of {model.name} are below {model.config.vocab_size}"
+            raise RequestError(message, "logit_bias")
 
         def setting(name: str, *defaults: Any) -> Any:
             return next(v for v in (getattr(request, name), *defaults) if v is not None)
@@ -105,9 +125,13 @@ class Turn:
             top_p=sampled("top_p", 1.0),
             min_p=sampled("min_p", 0.0),
             repetition_penalty=sampled("repetition_penalty", 1.0),
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=bias,
+            schema=self.schema,
             seed=request.seed,
         )
-        top = request.top_logprobs if request.logprobs else None
+        top = request.top_logprobs if request.logprobs or self.control.scored else None
         return Job(model, ids, sampling, positions, score=self.control.score, top=top)
 
     def kv_bytes(self, model: LanguageModel, layers: int, tokens: int) -> int:
@@ -135,25 +159,42 @@ class Turn:
         elif job.sampling and not job.sampling.max_tokens:
             message = no_message()
         else:
-            message = await collect_draft(job.model, self.run(job, "sharer_prefill", "draft"))
-        self.draft = message.ids
+            job = replace(job, speculator=self.pair.speculator if job.sampling else None)
+            async with aclosing(self.run(job, "sharer_prefill", "draft")) as outputs:
+                shown = self.request.stream and self.request.return_draft
+                message = await collect_draft(
+                    job.model, self._show(job, outputs) if shown else outputs
+                )
+        self._draft = message.ids
         return message._replace(kv=message.kv.to(self.engine.device))
+
+    async def _show(self, job: Job, outputs: AsyncIterable[Output]) -> AsyncIterator[Output]:
+        text = TextStream(job.model.tokenizer, (), None)
+        async for output in outputs:
+            piece = "" if output.token is None else text.push(output.token)
+            if piece := piece + (text.finish() if output.finish else ""):
+                self.emit(Drafted(piece))
+            yield output
 
     async def run(self, job: Job, prefill: str, decode: str = "") -> AsyncGenerator[Output, None]:
         """Run a job. Its time counts as the stage `prefill` up to its first output."""
-        stage = prefill
-        async with aclosing(self.engine.run(job)) as outputs:
+        stage, work = prefill, self._work[prefill.removesuffix("_prefill")]
+        resumed = 0 if job.resume is None else job.resume.shape[2]
+        work.prompt += len(job.ids) - resumed
+        async with aclosing(self.engine.run(replace(job, scope=self.control.scope))) as outputs:
             async for output in outputs:
                 self.lap(stage, output.queued)
                 stage = decode
+                work.cached += 0 if resumed else output.cached
+                work.generated += output.token is not None
+                work.guessed += output.guessed
+                work.accepted += output.accepted
                 yield output
 
-    def lap(self, stage: str, queued: float = 0.0) -> None:
-        """Count the time since the previous lap as `stage`."""
-        if self.engine.device.type == "cuda":
-            torch.cuda.current_stream(self.engine.device).synchronize()
-        now = time.perf_counter()
-        queued = min(queued, now - self._lap)
-        self.seconds["queue"] += queued
-        self.seconds[stage] += now - self._lap - queued
-        self.seconds["total"], self._lap = now - self._start, now
+    def done(self, answer: Job) -> Done:
+        ids = self._draft or []
+        text = (
+            None if self._draft is None else self.pair.sharer.tokenizer.decode(ids).rstrip("\ufffd")
+        )
+        spent = dict(self._work), self._clock.seconds, self._clock.spans
+        return Done(len(answer.ids), self.method, self.adapters, ids, text, self.confidence, *spent)

@@ -1,13 +1,16 @@
 """From settings to a running service."""
 
 import logging
+from dataclasses import replace
 from importlib.util import find_spec
+
+import torch
 
 from kvmeld.engines.embedded.engine import EmbeddedEngine
 from kvmeld.engines.interface import Engine
 from kvmeld.engines.options import EngineOptions
 from kvmeld.engines.vllm.engine import VllmEngine, require_exact_gaps
-from kvmeld.methods.pair import Pair, load_pairs, side_layers
+from kvmeld.methods.pair import Pair, can_speculate, load_pairs, side_layers
 from kvmeld.methods.service import Service
 from kvmeld.settings import Settings
 from kvmeld_adapters.errors import InputError
@@ -16,8 +19,20 @@ from kvmeld_adapters.models import pick_device, pick_dtype
 log = logging.getLogger(__name__)
 
 
-def engine_options(settings: Settings) -> EngineOptions:
-    device = pick_device(settings.device)
+def worker_device(settings: Settings, worker: int) -> torch.device:
+    """Workers take the listed devices in turn, or else every GPU."""
+    names = settings.devices
+    if names in (["auto"], ["cuda"]) and torch.cuda.is_available():
+        names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = [pick_device(names[i % len(names)]) for i in range(settings.worker_count)]
+    device = devices[worker]
+    if device.type == "cuda" and devices.count(device) > 1 and not settings.kv_cache_memory:
+        raise InputError(f"several workers share {device}, so give each its --kv-cache-memory")
+    return device
+
+
+def engine_options(settings: Settings, worker: int = 0) -> EngineOptions:
+    device = worker_device(settings, worker)
     return EngineOptions(
         device,
         pick_dtype(settings.dtype, device),
@@ -28,10 +43,13 @@ def engine_options(settings: Settings) -> EngineOptions:
     )
 
 
-async def build_service(settings: Settings) -> Service:
-    options = engine_options(settings)
+async def build_service(settings: Settings, worker: int) -> Service:
+    options = engine_options(settings, worker)
     pick_engine(settings, options.device.type == "cuda")  # before any download
-    pairs = load_pairs(settings.models, options.device, options.dtype)
+    pairs = load_pairs(settings.models, options.device, options.dtype, settings.trust_remote_code)
+    for index, pair in enumerate(pairs):
+        speculator = pair.receiver if not settings.no_speculation and can_speculate(pair) else None
+        pairs[index] = replace(pair, draft_limit=settings.max_draft_tokens, speculator=speculator)
     return await start_service(settings, options, pairs)
 
 

@@ -29,6 +29,10 @@ class Channel:
         except (asyncio.IncompleteReadError, ConnectionError):
             return
 
+    def abort(self) -> None:
+        """Close without waiting for the other side to read."""
+        self._writer.transport.abort()
+
     async def close(self) -> None:
         self._writer.close()
         await asyncio.gather(self._writer.wait_closed(), return_exceptions=True)

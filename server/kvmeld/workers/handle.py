@@ -1,4 +1,4 @@
-"""The HTTP process's side of a worker."""
+"""The HTTP process's side of one worker process, from its start to its end."""
 
 import asyncio
 import os
@@ -6,12 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from kvmeld.events import Accepted, Delta, Done, Load, ModelInfo, RequestError
-from kvmeld.request import ChatRequest
+from kvmeld.events import Load, ModelInfo
 from kvmeld.settings import Settings
 from kvmeld.workers.channel import Channel
 from kvmeld_adapters.errors import InputError
@@ -19,6 +19,7 @@ from kvmeld_adapters.errors import InputError
 # Huge pages spare the TLB: a large model's weights stream from CPU memory much faster.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _CLOSING_SECONDS = 15
+_PING_SECONDS = 1.0
 
 
 class WorkerStoppedError(RuntimeError):
@@ -26,86 +27,100 @@ class WorkerStoppedError(RuntimeError):
 
 
 class Worker:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._keys = count()
-        self._inboxes: dict[int, asyncio.Queue[Any]] = {}
-        self._channel: Channel | None = None  # only while requests can be served
-        self.models: list[ModelInfo] = []
-        self.started = asyncio.Event()
+    def __init__(self, settings: Settings, index: int) -> None:
+        self._settings, self.index = settings, index
+        self.channel: Channel | None = None  # only while it can serve requests
+        self.keys: set[int] = set()  # of its requests
+        self._load = Load(0, 0, 0.0)
+        self._pings: dict[int, asyncio.Event] = {}
+        self._ping_keys = count(-1, -1)
+        self._silent_pings = 0
 
-    async def run(self) -> None:
+    async def run(
+        self, ready: Callable[[list[ModelInfo]], None], deliver: Callable[[int, Any], None]
+    ) -> None:
         """Start the process and relay its messages until cancelled. Raises if it ends first."""
         ours, theirs = socket.socketpair()
-        tunables = ":".join(filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")]))
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvmeld.workers.process", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"GLIBC_TUNABLES": tunables},
+                env=self._environment(),
                 process_group=0,  # Ctrl-C reaches only the server, which drains first
             )
-        channel = await Channel.open(ours)
+        channel, patience = await Channel.open(ours), 0.0
         try:
-            await self._relay(channel)
+            stalled = await self._relay(channel, ready, deliver)
+        except asyncio.CancelledError:
+            patience = _CLOSING_SECONDS if self.channel and self._silent_pings < 2 else 0
+            raise
         finally:
-            self._channel = None
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(RequestError("the worker stopped", status=503))
-            await channel.close()
-            _stop(process, _CLOSING_SECONDS if self.started.is_set() else 0)
-        raise WorkerStoppedError(f"the worker stopped (exit status {process.returncode})")
+            self.channel, self._load = None, Load(0, 0, 0.0)
+            channel.abort()
+            await asyncio.to_thread(_stop, process, patience)
+        how = "stalled" if stalled else f"stopped (exit status {process.returncode})"
+        raise WorkerStoppedError(f"worker {self.index} {how}")
 
-    async def _relay(self, channel: Channel) -> None:
-        channel.send(self._settings)
+    async def load(self) -> Load:
+        """What it reports now or, if it is too busy to answer, what it last reported."""
+        if self.channel:
+            key = next(self._ping_keys)
+            self._pings[key] = asyncio.Event()
+            self.channel.send(key, "load")
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._pings[key].wait(), _PING_SECONDS)
+            finally:
+                del self._pings[key]
+        return self._load
+
+    def _environment(self) -> dict[str, str]:
+        tunables = ":".join(filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")]))
+        shared = {}
+        if (workers := self._settings.worker_count) > 1:  # threads that share a core spin in vain
+            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+            shared["OMP_NUM_THREADS"] = str(max(cores // workers, 1))
+        return shared | dict(os.environ) | {"GLIBC_TUNABLES": tunables}
+
+    async def _relay(
+        self,
+        channel: Channel,
+        ready: Callable[[list[ModelInfo]], None],
+        deliver: Callable[[int, Any], None],
+    ) -> bool:
+        """Return when the worker ends, and say whether that was by stalling."""
+        channel.send(self._settings, self.index)
         messages = aiter(channel)
         (reply,) = await anext(messages, [None])
         if isinstance(reply, InputError):
             raise reply
-        if reply:
-            self.models, self._channel = reply, channel
-            self.started.set()
-        async for key, message in messages:
-            if key in self._inboxes:
-                self._inboxes[key].put_nowait(message)
-
-    def require_ready(self) -> Channel:
-        if self._channel is None:
-            state = "has stopped" if self.started.is_set() else "is still loading its models"
-            raise RequestError(f"the worker {state}", status=503)
-        return self._channel
-
-    def submit(self, request: ChatRequest | str) -> int:
-        """Return the key for `receive`. It must be given to `release` in the end."""
-        self.require_ready().send(key := next(self._keys), request)
-        self._inboxes[key] = asyncio.Queue()
-        return key
-
-    async def receive(self, key: int) -> Accepted | Delta | Done | Load:
-        inbox = self._inboxes.get(key)
-        message = await inbox.get() if inbox else _cancelled()
-        if isinstance(message, RequestError):
-            raise message
-        return message
-
-    def release(self, key: int) -> None:
-        """Forget a request, cancelling it if it is still running."""
-        if inbox := self._inboxes.pop(key, None):
-            inbox.put_nowait(_cancelled())
-            if self._channel:
-                self._channel.send(key, "cancel")
-
-    async def load(self) -> Load:
-        if self._channel is None:
-            return Load(0, 0, 0.0)
-        key = self.submit("load")
+        if reply is None:
+            return False
+        self.channel, self._silent_pings = channel, 0
+        ready(reply)
+        watchdog = asyncio.create_task(self._watch(channel))
         try:
-            load = await self.receive(key)
+            async for key, message in messages:
+                self._silent_pings = 0
+                if not isinstance(message, Load):
+                    if key in self.keys:
+                        deliver(key, message)
+                    continue
+                self._load = message
+                if key in self._pings:
+                    self._pings[key].set()
+            return watchdog.done()
         finally:
-            self.release(key)
-        assert isinstance(load, Load)
-        return load
+            watchdog.cancel()
+
+    async def _watch(self, channel: Channel) -> None:
+        """It counts pings, not seconds, so that a pause of this process blames no worker."""
+        while self._silent_pings * _PING_SECONDS < self._settings.stall_timeout:
+            self._silent_pings += 1
+            channel.send(next(self._ping_keys), "load")
+            await asyncio.sleep(_PING_SECONDS)
+        channel.abort()
 
 
 def _stop(process: subprocess.Popen[bytes], patience: float) -> None:
@@ -115,7 +130,3 @@ def _stop(process: subprocess.Popen[bytes], patience: float) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-
-
-def _cancelled() -> RequestError:
-    return RequestError("the client hung up", status=499)

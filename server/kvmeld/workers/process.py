@@ -1,7 +1,7 @@
 """The worker's main program.
 
 It is sent settings, and answers with its models or an `InputError`. From then on it is sent
-(id, request), (id, "cancel") or (id, "load"), and answers with (id, event) or (id, load).
+(key, request, scope), (key, "cancel") or (key, "load"), and answers (key, event) or (key, load).
 """
 
 import asyncio
@@ -12,11 +12,13 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from functools import partial
 
 from kvmeld.console import show_logs
 from kvmeld.events import RequestError
 from kvmeld.methods.service import Service
+from kvmeld.methods.turn import Control
 from kvmeld.request import ChatRequest
 from kvmeld.workers.build import build_service
 from kvmeld.workers.channel import Channel
@@ -28,9 +30,10 @@ log = logging.getLogger("kvmeld.worker")
 async def _serve(end: socket.socket) -> None:
     channel = await Channel.open(end)
     messages = aiter(channel)
-    (settings,) = await anext(messages)
+    settings, index = await anext(messages)
+    show_logs(settings.log_format)
     try:
-        service = await build_service(settings)
+        service = await build_service(settings, index)
     except InputError as error:
         channel.send(error)
         return await channel.close()
@@ -39,17 +42,17 @@ async def _serve(end: socket.socket) -> None:
     channel.send(service.models())
 
     async def stop_on_failure() -> None:
-        await service.engine.wait_for_failure()
+        await service.engine.wait_for_failure(settings.stall_timeout)
         log.error("The engine has failed")
-        await channel.close()
+        os.killpg(0, signal.SIGKILL)
 
     watcher = asyncio.create_task(stop_on_failure())
     tasks: dict[int, asyncio.Task[None]] = {}
-    async for key, message in messages:
+    async for key, message, *scope in messages:
         if message == "load":
             channel.send(key, service.load())
         elif message != "cancel":
-            tasks[key] = asyncio.create_task(_answer(service, channel, key, message))
+            tasks[key] = asyncio.create_task(_answer(service, channel, key, message, *scope))
             tasks[key].add_done_callback(partial(tasks.pop, key))
         elif key in tasks:
             tasks[key].cancel()
@@ -57,14 +60,19 @@ async def _serve(end: socket.socket) -> None:
     service.engine.close()
 
 
-async def _answer(service: Service, channel: Channel, key: int, request: ChatRequest) -> None:
+async def _answer(
+    service: Service, channel: Channel, key: int, request: ChatRequest, scope: str
+) -> None:
     try:
-        await service.answer(request, partial(channel.send, key))
+        await service.answer(request, partial(channel.send, key), Control(scope=scope))
     except RequestError as error:
         channel.send(key, error)
     except Exception as error:
-        log.exception("A request failed")
-        channel.send(key, RequestError(f"the worker raised {type(error).__name__}", status=500))
+        kind = type(error).__name__  # its message is left out: that could quote a prompt
+        log.error(
+            "A request raised %s at\n%s", kind, "".join(traceback.format_tb(error.__traceback__))
+        )
+        channel.send(key, RequestError(f"the worker raised {kind}", None, "internal_error", 500))
 
 
 def _exit_with_parent() -> None:
@@ -74,5 +82,4 @@ def _exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    show_logs()
     asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -66,7 +66,9 @@ def build_batch(
         ids=tensor([s.tokens[i] for s, i in tokens]),
         positions=tensor([s.positions[i] for s, i in tokens]),
         slots=tensor([s.pages[i // page_size] * page_size + i % page_size for s, i in tokens]),
-        keep=tensor([end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]),
+        keep=tensor(
+            [end - c.end + i for c, end in zip(chunks, ends, strict=True) for i in c.sampled]
+        ),
         reads={window: reads(window) for window in set(decoder.windows)},
         side=side,
         depth=max(chunk.sequence.job.depth for chunk in chunks),

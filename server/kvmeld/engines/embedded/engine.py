@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -13,6 +14,7 @@ from kvmeld.engines.embedded.paged_model import PagedModel
 from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.runner import Runner
 from kvmeld.engines.embedded.scheduler import Scheduler
+from kvmeld.engines.embedded.speculation import GUESSES, Speculation
 from kvmeld.engines.interface import Capture, Job, Output, Sampling
 from kvmeld.engines.options import CPU_KV_BYTES, EngineOptions, too_little_memory
 from kvmeld_adapters.models import LanguageModel
@@ -25,7 +27,6 @@ log = logging.getLogger(__name__)
 
 _ARENA_SHARE = 0.25
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
-_CPU_PREFIX_TOKENS = 8192  # kept idle for each model: a CPU commits only the pages in use
 _MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
 
 
@@ -49,7 +50,7 @@ class EmbeddedEngine:
         pages = self._share_out_memory(side_layers)
         kernels = kernels_for(self.device)
         step_tokens = options.step_tokens or (4096 if cuda else 256)
-        most_idle = None if cuda else _CPU_PREFIX_TOKENS // options.page_size
+        most_idle = None if cuda else options.cpu_prefix_tokens // options.page_size
         self.runners = {
             model: Runner(
                 PagedModel(decoders[model], kernels, pages, options.page_size, layers),
@@ -59,6 +60,7 @@ class EmbeddedEngine:
             )
             for model, layers in side_layers.items()
         }
+        self._speculation = Speculation(self.runners)
         self._stepper: asyncio.Task[None] | None = None
         for model in self.runners:
             if options.compile:
@@ -81,6 +83,8 @@ class EmbeddedEngine:
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         if job.most_tokens + (job.side.kv.shape[2] if job.side else 0) > self.capacity(job.model):
             raise ValueError(f"the job can never fit in the KV pages of {job.model.name}")
+        if job.speculator and job.most_tokens + 4 * GUESSES > self.context(job.speculator):
+            job = replace(job, speculator=None)
         runner = self.runners[job.model]
         sequence = runner.add(job)
         outputs = runner.outputs[sequence]
@@ -96,8 +100,9 @@ class EmbeddedEngine:
                     return
         finally:
             runner.remove(sequence)
+            self._speculation.drop(sequence)
 
-    async def wait_for_failure(self) -> None:
+    async def wait_for_failure(self, stall_seconds: float) -> None:
         await asyncio.Future()  # a failed step fails only its own jobs
 
     def close(self) -> None:
@@ -106,9 +111,10 @@ class EmbeddedEngine:
     async def _step_until_idle(self) -> None:
         while any(runner.outputs for runner in self.runners.values()):
             for runner in self.runners.values():
-                if runner.outputs:
+                if runner.outputs and self._speculation.offer(runner):
                     with torch.inference_mode():
                         runner.step()
+                    self._speculation.follow(runner)
                     # Arrivals, hand-offs and cancellations each take a few turns of the loop.
                     for _ in range(4):
                         await asyncio.sleep(0)

@@ -8,18 +8,25 @@ from torch import Tensor
 from kvmeld.engines.embedded.batch import Batch, build_batch
 from kvmeld.engines.embedded.paged_model import PagedModel
 from kvmeld.engines.embedded.scheduler import Chunk, Scheduler, Sequence
+from kvmeld.engines.grammar import Constraint
 from kvmeld.engines.interface import Job, Output
 from kvmeld.engines.sampler import Row, sample
+
+_SHORT_CHUNK = 8  # tokens; the decode step takes such a chunk as one row for each
 
 
 class Runner:
     def __init__(self, model: PagedModel, scheduler: Scheduler) -> None:
         self.model, self.scheduler = model, scheduler
-        self.decode: Callable[[Batch], Tensor] = model.forward  # for one token a sequence
+        self.decode: Callable[[Batch], Tensor] = model.forward  # for one token a row
         self.outputs: dict[Sequence, asyncio.Queue[Output | Exception]] = {}
+        self.guesses: dict[Sequence, list[int]] = {}  # to check in the next step
+        self._constraints: dict[Sequence, Constraint] = {}
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job)
+        if job.sampling and job.sampling.schema:
+            self._constraints[sequence] = Constraint(job.model, job.sampling.schema)
         self.outputs[sequence] = asyncio.Queue()
         self.scheduler.waiting.append(sequence)
         return sequence
@@ -27,43 +34,74 @@ class Runner:
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self.outputs.pop(sequence, None)
+        self._constraints.pop(sequence, None)
 
     def step(self) -> None:
         admitted, chunks = self.scheduler.schedule()
+        guesses, self.guesses = self.guesses, {}
+        chunks = [self.scheduler.extend(c, guesses.get(c.sequence, [])) for c in chunks]
         try:
             for sequence in admitted:
                 self.model.fill(sequence)
-            self._advance(chunks)
+            self._advance(chunks, self._forward(chunks))
         except Exception as error:  # such as running out of memory: later jobs may still succeed
             for sequence in {*admitted, *(chunk.sequence for chunk in chunks)} & set(self.outputs):
                 self.outputs[sequence].put_nowait(error)
                 self.remove(sequence)
 
-    def _advance(self, chunks: list[Chunk]) -> None:
-        batch = build_batch(
-            chunks, self.model.decoder, self.model.page_size, self.model.side_layers
-        )
-        logits = (self.decode if len(batch.ids) == len(chunks) else self.model.forward)(batch)
-        samplers = [chunk.sequence for chunk in chunks if chunk.samples]
-        rows = [Row(s.job.sampling, s.tokens) for s in samplers if s.job.sampling]
-        tokens = sample(logits, rows) if rows else []
+    def _forward(self, chunks: list[Chunk]) -> Tensor:
+        model, sizes = self.model, [chunk.end - chunk.start for chunk in chunks]
+        decoding = max(sizes) <= _SHORT_CHUNK and sum(sizes) <= self.scheduler.max_running
+        if decoding:
+            chunks = [Chunk(s, i, i + 1) for s, start, end in chunks for i in range(start, end)]
+        batch = build_batch(chunks, model.decoder, model.page_size, model.side_layers)
+        return (self.decode if decoding else model.forward)(batch)
+
+    def _advance(self, chunks: list[Chunk], logits: Tensor) -> None:
+        rows = [self._row(chunk.sequence, index) for chunk in chunks for index in chunk.sampled]
+        tokens, row = sample(logits, rows) if rows else [], 0
         for chunk in chunks:
+            sequence, count = chunk.sequence, len(chunk.sampled)
+            if count:
+                self._accept(chunk, tokens[row : row + count], logits[row : row + count])
+                row += count
+                continue
             self.scheduler.advance(chunk)
-            sequence = chunk.sequence
             if sequence.finish and chunk.end == len(sequence.tokens):
                 kv = self.model.capture(sequence) if sequence.job.capture else None
                 self._emit(sequence, Output(finish=sequence.finish, kv=kv))
-        for row, (sequence, token) in enumerate(zip(samplers, tokens, strict=True)):
-            job = sequence.job
+
+    def _accept(self, chunk: Chunk, tokens: list[int], logits: Tensor) -> None:
+        """Each token past the first stands only if the guess before it was right."""
+        sequence, job, outputs = chunk.sequence, chunk.sequence.job, []
+        guesses = sequence.take_back_guesses()
+        for token, guess, own in zip(tokens, [*guesses, None], logits, strict=True):
             sequence.append(token)
-            scored = job.score or job.top is not None
-            logprobs = _logprobs(logits[row], token, job) if scored else None
+            if sequence in self._constraints:
+                self._constraints[sequence].matcher.consume_token(token)
+            logprobs = _logprobs(own, token, job) if job.score or job.top is not None else None
             finish = None if job.capture else sequence.finish  # its KV takes one more step
-            self._emit(sequence, Output(token, finish, logprobs=logprobs))
+            outputs.append(Output(token, finish, logprobs=logprobs, accepted=token == guess))
+            if sequence.finish or token != guess:
+                break
+        sequence.guessed += len(guesses)
+        sequence.accepted += sum(output.accepted for output in outputs)
+        self.scheduler.advance(chunk._replace(end=len(sequence.tokens) - 1))
+        for output in (outputs[0]._replace(guessed=len(guesses)), *outputs[1:]):
+            self._emit(sequence, output)
+
+    def _row(self, sequence: Sequence, index: int) -> Row:
+        """For sampling the token after `index`."""
+        job, constraint = sequence.job, self._constraints.get(sequence)
+        assert job.sampling
+        tokens = sequence.tokens[: index + 1] if sequence.guesses else sequence.tokens
+        allowed = constraint.allowed() if constraint else None
+        return Row(job.sampling, tokens, len(tokens) - len(job.ids), allowed)
 
     def _emit(self, sequence: Sequence, output: Output) -> None:
-        self.outputs[sequence].put_nowait(output._replace(queued=sequence.queued))
-        sequence.queued = 0.0
+        noted = output._replace(queued=sequence.queued, cached=sequence.cached)
+        self.outputs[sequence].put_nowait(noted)
+        sequence.queued, sequence.cached = 0.0, 0
         if output.finish:
             self.remove(sequence)
 

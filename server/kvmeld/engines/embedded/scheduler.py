@@ -27,10 +27,13 @@ class Sequence:
         self.side_length = job.side.kv.shape[2] if job.side else 0
         self.pace = job.side.pace if job.side else Pace()
         self.waiting_since = time.perf_counter()
-        self.queued = 0.0
+        self.queued, self.cached = 0.0, 0  # for the next output
         # KV that was resumed, moved or computed under a side memory is this job's alone.
         moved = self.positions[-1] != len(job.ids) - 1
-        self.shares = job.resume is None and job.side is None and not moved
+        private = job.resume is not None or job.side is not None or moved
+        self.shared_end = 0 if private else job.most_tokens  # tokens that the prefix cache may hold
+        self.guesses = 0  # how many of `tokens` are, during a step
+        self.guessed = self.accepted = 0  # in all
         self._keys = [repr((job.scope, job.depth)).encode()]
 
     def key(self, page: int, size: int) -> bytes:
@@ -46,6 +49,19 @@ class Sequence:
         self.positions.append(self.positions[-1] + 1)
         self.finish = self.job.sampling.finish(token, len(self.tokens) - len(self.job.ids))
 
+    def take_back_guesses(self) -> list[int]:
+        end, self.guesses = len(self.tokens) - self.guesses, 0
+        guesses = self.tokens[end:]
+        del self.tokens[end:], self.positions[end:]
+        return guesses
+
+    def rewind(self, tokens: list[int]) -> None:
+        """Become `tokens`, keeping the KV of the part that agrees. Its prompt is not changed."""
+        known = min(self.computed, len(tokens) - 1)
+        differing = (i for i in range(len(self.job.ids), known) if self.tokens[i] != tokens[i])
+        self.computed = next(differing, known)
+        self.tokens, self.positions = tokens[:], list(range(len(tokens)))
+
 
 class Chunk(NamedTuple):
     """Tokens `start` to `end` of a sequence, to be computed in this step."""
@@ -55,8 +71,10 @@ class Chunk(NamedTuple):
     end: int
 
     @property
-    def samples(self) -> bool:
-        return not self.sequence.finish and self.end == len(self.sequence.tokens)
+    def sampled(self) -> range:
+        """The tokens after which another is sampled: the sequence's last, and any guesses."""
+        last = len(self.sequence.tokens) - self.sequence.guesses - 1
+        return range(self.end if self.sequence.finish else max(last, self.start), self.end)
 
 
 class Scheduler:
@@ -92,9 +110,23 @@ class Scheduler:
         """Note that a chunk has been computed, and offer the pages that it filled to others."""
         sequence, size = chunk.sequence, self.page_size
         sequence.computed = chunk.end
-        if sequence.shares:
-            for index in range(chunk.start // size, chunk.end // size):
-                self.pages.publish(sequence.key(index, size), sequence.pages[index])
+        for index in range(chunk.start // size, min(chunk.end, sequence.shared_end) // size):
+            self.pages.publish(sequence.key(index, size), sequence.pages[index])
+
+    def extend(self, chunk: Chunk, guesses: list[int]) -> Chunk:
+        """Add guesses to a chunk that samples, if pages for them are free."""
+        sequence = chunk.sequence
+        guesses = guesses[: sequence.job.most_tokens - chunk.end - 1]
+        if not guesses or not chunk.sampled:
+            return chunk
+        end = chunk.end + len(guesses)
+        if (lacking := self.pages_for(end) - len(sequence.pages)) > self.pages.free:
+            return chunk
+        sequence.pages += [self.pages.take() for _ in range(lacking)]
+        sequence.tokens += guesses
+        sequence.positions += range(chunk.end, end)
+        sequence.guesses = len(guesses)
+        return chunk._replace(end=end)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, in whatever state, and take back its pages."""
@@ -110,10 +142,12 @@ class Scheduler:
     def _known_pages(self, sequence: Sequence, start: int) -> list[int]:
         """Hold the cached pages that continue from page `start`, short of the last token's."""
         size, known = self.page_size, []
-        for index in range(start, (len(sequence.tokens) - 1) // size if sequence.shares else 0):
+        for index in range(start, min(len(sequence.tokens) - 1, sequence.shared_end) // size):
             if (page := self.pages.share(sequence.key(index, size))) is None:
                 break
             known.append(page)
+        if len(sequence.tokens) == len(sequence.job.ids) and known:
+            sequence.cached = (start + len(known)) * size
         return known
 
     def _catch_up(self, sequence: Sequence) -> None:
@@ -125,13 +159,13 @@ class Scheduler:
             sequence.pages[start:end], sequence.computed = known, end * self.page_size
 
     def _grow(self) -> None:
-        """Give each running sequence room for its newest token. The youngest make way."""
+        """Give each running sequence room for its newest tokens. The youngest make way."""
         for sequence in self.running:  # which shrinks from its end as we go
-            if len(sequence.pages) < self.pages_for(len(sequence.tokens)):
-                while sequence.pages and not self.pages.free:  # shared pages may free nothing
-                    self._preempt(self.running[-1])
-                if sequence.pages:
+            while 0 < len(sequence.pages) < self.pages_for(len(sequence.tokens)):
+                if self.pages.free:
                     sequence.pages.append(self.pages.take())
+                else:
+                    self._preempt(self.running[-1])
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)

@@ -64,7 +64,7 @@ def prepare(options: EngineOptions) -> None:
 def engine_config(
     model: LanguageModel, options: EngineOptions, allowance: Allowance, given: dict[str, Any]
 ) -> Any:
-    from vllm.config import KVTransferConfig
+    from vllm.config import KVTransferConfig, StructuredOutputsConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
@@ -75,7 +75,8 @@ def engine_config(
         "max_model_len": min(longest, (options.max_model_len or longest) + 1),
         "kv_cache_memory_bytes": allowance.cache_bytes,
         "gpu_memory_utilization": 0.01,  # with the bytes given, it is only a start-up check
-        "skip_tokenizer_init": True,
+        "trust_remote_code": model.trust_code,
+        "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         "max_logprobs": -1,

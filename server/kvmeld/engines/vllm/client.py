@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
-from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -27,12 +27,13 @@ from kvmeld_kernels.side import Pace
 
 
 class _Stats(StatLoggerBase):
-    usage, preemptions = 0.0, 0
+    usage, preemptions, steps = 0.0, 0, 0
 
     def __init__(self) -> None:
         pass
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
+        self.steps += 1
         if scheduler_stats:
             self.usage = scheduler_stats.kv_cache_usage
         if iteration_stats:
@@ -69,6 +70,10 @@ class Client:
         ranges = self.arena.ranges
         return max(self.stats.usage, sum(map(len, ranges.held)) / ranges.pages)
 
+    def progress(self) -> int | None:
+        """A number that changes with each step, or None while there is nothing to do."""
+        return self.stats.steps if self.llm.output_processor.has_unfinished_requests() else None
+
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         started = time.perf_counter()
         pages = await self.arena.ranges.allocate(self._lay_out(job, 0)[1])
@@ -77,19 +82,16 @@ class Client:
         finish: Finish | None = None if job.sampling else "length"
         count = 0
         async with self._submit(job, instructions, pages) as results, aclosing(results):
-            async for token, logprobs, waited in results:
-                queued += waited
+            async for output in results:
+                output, queued = output._replace(queued=output.queued + queued), 0.0
                 if finish:  # this token is unwanted: its step gave the previous one its KV
                     kv = self._read(job, instructions, count) if job.capture else None
-                    yield Output(finish=finish, kv=kv, queued=queued)
+                    yield output._replace(token=None, finish=finish, kv=kv)
                     return
-                assert job.sampling
+                assert job.sampling and output.token is not None
                 count += 1
-                finish = job.sampling.finish(token, count)
-                yield Output(
-                    token, None if job.capture else finish, logprobs=logprobs, queued=queued
-                )
-                queued = 0.0
+                finish = job.sampling.finish(output.token, count)
+                yield output._replace(finish=None if job.capture else finish)
                 if finish and not job.capture:
                     return
         raise RuntimeError(f"vLLM ended a request on {self.model.name} early")
@@ -147,7 +149,7 @@ class Client:
     @asynccontextmanager
     async def _submit(
         self, job: Job, instructions: Instructions, pages: range
-    ) -> AsyncIterator[AsyncGenerator[tuple[int, dict[int, float] | None, float], None]]:
+    ) -> AsyncIterator[AsyncGenerator[Output, None]]:
         """However the block ends, vLLM drops the request, and only then are `pages` freed."""
         adding = None
         try:
@@ -193,6 +195,10 @@ def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
         top_p=sampling.top_p or 1.0,
         min_p=sampling.min_p,
         repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=dict(sampling.logit_bias) or None,
+        structured_outputs=StructuredOutputsParams(sampling.schema) if sampling.schema else None,
         seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is no seed
         logprob_token_ids=list(job.score) if few_scores else None,
         logprobs=-1 if job.score and not few_scores else job.top,
@@ -206,20 +212,19 @@ def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
     )
 
 
-async def _results(
-    collector: Any,
-) -> AsyncGenerator[tuple[int, dict[int, float] | None, float], None]:
-    """Each token, its log-probabilities, and, with the first, its seconds in vLLM's queue."""
-    waited = None
+async def _results(collector: Any) -> AsyncGenerator[Output, None]:
+    """Each token. The first tells of its wait in vLLM's queue, and of the prefix cache."""
+    queued, cached = None, 0
     while True:
         result = collector.get_nowait() or await collector.get()
-        if waited is None:
-            waited = max(result.metrics.scheduled_ts - result.metrics.queued_ts, 0.0)
+        if queued is None:
+            queued = max(result.metrics.scheduled_ts - result.metrics.queued_ts, 0.0)
+            cached = result.num_cached_tokens or 0
         (output,) = result.outputs
         for index, token in enumerate(output.token_ids):
             found = output.logprobs[index].items() if output.logprobs else ()
             logprobs = {candidate: entry.logprob for candidate, entry in found} or None
-            yield token, logprobs, waited
-            waited = 0.0
+            yield Output(token, logprobs=logprobs, queued=queued, cached=cached)
+            queued, cached = 0.0, 0
         if result.finished:
             return

@@ -19,7 +19,9 @@ _KEY = "kvmeld_sampling"
 
 def take_over(sampling: Sampling) -> tuple[Sampling, dict[str, Any]]:
     """What to ask of vLLM's own sampler instead, and the request's extra arguments."""
-    return Sampling(sampling.max_tokens, sampling.stop_ids), {_KEY: asdict(sampling)}
+    return Sampling(sampling.max_tokens, sampling.stop_ids, schema=sampling.schema), {
+        _KEY: asdict(sampling)
+    }
 
 
 class SeededSampler(AdapterLogitsProcessor):
@@ -31,7 +33,9 @@ class SeededSampler(AdapterLogitsProcessor):
             return None
 
         def choose(prompt: list[int], sampled: list[int], logits: Tensor) -> Tensor:
-            (token,) = sample(logits[None], [Row(Sampling(**settings), prompt + sampled)])
+            (token,) = sample(
+                logits[None], [Row(Sampling(**settings), prompt + sampled, len(sampled))]
+            )
             only = torch.full_like(logits, -torch.inf)
             only[token] = 0
             return only

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import math
+from collections import deque
 from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -89,9 +91,15 @@ class VllmEngine:
     def run(self, job: Job) -> AsyncGenerator[Output, None]:
         return self.clients[job.model].run(job)
 
-    async def wait_for_failure(self) -> None:
-        readers = [client.llm.output_handler for client in self.clients.values()]
-        await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
+    async def wait_for_failure(self, stall_seconds: float) -> None:
+        clients = self.clients.values()
+        readers = [client.llm.output_handler for client in clients]
+        recent: deque[list[int | None]] = deque(maxlen=math.ceil(stall_seconds) + 1)
+        while not (await asyncio.wait(readers, timeout=1, return_when=asyncio.FIRST_COMPLETED))[0]:
+            recent.append([client.progress() for client in clients])
+            stuck = (len(set(seen)) == 1 and None not in seen for seen in zip(*recent, strict=True))
+            if len(recent) == recent.maxlen and any(stuck):
+                return
 
     def close(self) -> None:
         while self.clients:

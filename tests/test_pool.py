@@ -1,0 +1,70 @@
+"""The pool's rules, with no process behind it."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from kvmeld.events import Accepted, Delta, RequestError
+from kvmeld.request import ChatRequest
+from kvmeld.settings import load_settings
+from kvmeld.workers.handle import Worker, WorkerStoppedError
+from kvmeld.workers.pool import Pool
+from support import run, user
+
+REQUEST = ChatRequest.model_validate({"messages": user("x")})
+
+
+def connected(**settings):
+    pool, sent = Pool(load_settings(None, **settings)), []
+    for worker in pool.workers:
+        worker.channel = SimpleNamespace(send=lambda *message: sent.append(message))
+    return pool, sent
+
+
+def test_a_reader_that_falls_far_behind_is_cut_off():
+    async def flood():
+        pool, sent = connected()
+        ticket = pool.submit(REQUEST, "")
+        while pool.workers[0].keys:
+            pool._deliver(ticket.key, Delta(1, "x"))
+        assert sent[-1] == (ticket.key, "cancel") and ticket.inbox.qsize() < 10_000
+        with pytest.raises(RequestError, match="reads too slowly"):
+            while await ticket.receive():
+                pass
+
+    run(flood())
+
+
+def test_a_request_that_kills_its_workers_is_not_passed_on_for_ever():
+    async def poison():
+        pool, _ = connected(workers=5)
+        ticket = pool.submit(REQUEST, "")
+        while ticket.worker.keys:
+            pool._deliver(ticket.key, Accepted("m"))
+            ticket.worker.channel = None
+            pool._rescue(ticket.worker)
+        assert len(pool.ready()) == 2 and await ticket.receive() == Accepted("m")
+        with pytest.raises(RequestError, match="was lost"):
+            await ticket.receive()
+
+    run(poison())
+
+
+def test_restarts_back_off(monkeypatch):
+    pauses = []
+
+    async def crash(self, ready, deliver):
+        ready([])
+        raise WorkerStoppedError
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+        if len(pauses) == 9:
+            raise EOFError
+
+    monkeypatch.setattr(Worker, "run", crash)
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    with pytest.raises(EOFError):
+        run(Pool(load_settings(None)).run())
+    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
