@@ -100,11 +100,11 @@ def start_vllm(side_layers, arguments, **options):
     return run(VllmEngine.start(side_layers, engine_options(**options), by_name))
 
 
-def make_service(entries, engine=None, dtype=torch.float32, limits=(64, 1024), **options):
+def make_service(entries, engine=None, dtype=torch.float32, running=64, **options):
     """Serve the entries on `engine`, or else on a new embedded one with these options."""
     pairs = load_pairs([ModelEntry(**entry) for entry in entries], DEVICE, dtype)
     engine = engine or start_embedded(side_layers(pairs), dtype=dtype, **options)
-    return Service(pairs, engine, *limits)
+    return Service(pairs, engine, running)
 
 
 def plain_answer(service, body):

@@ -1,7 +1,11 @@
 """The bundled bridge, served over HTTP on its real models."""
 
 import json
-from pathlib import Path
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from difflib import SequenceMatcher
+from functools import partial
 
 import httpx
 import pytest
@@ -9,7 +13,9 @@ from typer.testing import CliRunner
 
 from kvmeld.bench.local_server import local_server
 from kvmeld.cli.main import app
-from kvmeld_adapters.references import DEFAULT_ADAPTER
+from kvmeld_adapters.checkpoints.load import load_adapter
+from kvmeld_adapters.references import BUNDLED
+from served import post, serving
 from support import ROOT, user
 
 FACTS = [
@@ -30,8 +36,10 @@ FACTS = [
 ]
 
 
-def test_it_is_under_ten_megabytes():
-    assert 0 < sum(path.stat().st_size for path in Path(DEFAULT_ADAPTER).iterdir()) < 10**7
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-c2c"])
+def test_each_opens_and_is_under_ten_megabytes(name):
+    assert load_adapter(name).config.receiver.name.endswith("135M-Instruct")
+    assert sum(path.stat().st_size for path in (BUNDLED / name).iterdir()) < 10**7
 
 
 @pytest.mark.real_models
@@ -63,3 +71,81 @@ def test_bench_times_the_same_work_on_both_sides(tmp_path):
     (result,) = json.loads((tmp_path / "bench.json").read_text())
     assert result["kvmeld"]["draft_tokens"] == result["plain"]["draft_tokens"] == 5
     assert f"{result['plain']['total'] / result['kvmeld']['total']:.2f} x" in output
+
+
+TOPICS = (
+    "Apollo 11, the Battle of Hastings, Marie Curie, the Eiffel Tower, Mount Kilimanjaro, Nikola "
+    "Tesla, the Titanic, the 1998 World Cup, Frida Kahlo, the Panama Canal, Saturn, Genghis "
+    "Khan, the Berlin Wall, Srinivasa Ramanujan, Lake Baikal, the Beatles, Chernobyl, Hokusai, the "
+    "Magna Carta, Usain Bolt, Machu Picchu, Tchaikovsky, the Voyager probes, Nelson Mandela, the "
+    "Burj Khalifa, Krakatoa, Ada Lovelace, the Trans-Siberian Railway, Tutankhamun, Reykjavik"
+)
+CHATS = [
+    ["Hi! How is your day going?"],
+    ["Why do leaves change colour in autumn?"],
+    ["Give me a simple recipe for pancakes."],
+    ["Write a short email asking my landlord to fix the heating."],
+    ["Write a Python function that checks whether a word is a palindrome."],
+    ["Write a SQL query for the five customers who spent the most."],
+    ["How do I undo my last git commit?"],
+    ["Write a JavaScript function that debounces another function."],
+    ["A shirt costs $24 and is 15% off. What do I pay?"],
+    ["Write a four-line poem about the sea."],
+    ["Translate into French: I would like a table for two, please."],
+    ["Plan a weekend in Edinburgh."],
+    ["What is the difference between a virus and a bacterium?"],
+    ["Give me a JSON object for a book, with its title, author and year."],
+    ["I can't sleep before exams. Any advice?"],
+    ["Tell me a story about a fox who learns to sail."],
+    ["What is the capital of Australia?", "Canberra.", "And when was it founded?"],
+    ["My name is Priya and I have two cats.", "Nice to meet you!", "Suggest names for my pets."],
+    ["Write a loop that prints 1 to 5.", "for i in range(1, 6): print(i)", "Now do it in Rust."],
+    [
+        "I want to run.",
+        "Start slowly.",
+        "I tried, and my knees hurt.",
+        "Rest them.",
+        "For how long?",
+    ],
+]
+
+
+@pytest.fixture(scope="module")
+def ask_bundled():
+    with serving() as client, ThreadPoolExecutor(32) as pool:
+
+        def ask(conversations, **options):
+            bodies = [{"messages": each, "return_draft": True} | options for each in conversations]
+            return [
+                (answer["collaboration"], answer["choices"][0])
+                for answer in pool.map(partial(post, client), bodies)
+            ]
+
+        yield ask
+
+
+@pytest.mark.long
+def test_names_and_numbers_come_through_uncorrupted(ask_bundled):
+    """Each word with a capital or a digit counts. Those of the answer must be in the draft."""
+    asked = [user(f"Give the key names, dates and figures of {t}.") for t in TOPICS.split(", ")]
+    said, wanted, same = Counter(), Counter(), 0
+    for index, (report, choice) in enumerate(ask_bundled(asked, max_draft_tokens=100)):
+        same += choice["message"]["content"] == report["draft"]
+        for counter, text in (said, choice["message"]["content"]), (wanted, report["draft"]):
+            counter.update((index, w) for w in re.findall(r"\b[A-Z\d](?:\w|[.,]\d)*", text))
+    right = (said & wanted).total()
+    print(
+        f"{right} of {said.total()} are right; the drafts have {wanted.total()}; {same} are whole"
+    )
+    assert right >= 0.95 * max(said.total(), wanted.total())
+
+
+@pytest.mark.long
+def test_everyday_answers_follow_their_drafts_and_stop(ask_bundled):
+    roles = "user", "assistant"
+    chats = [[{"role": roles[i % 2], "content": t} for i, t in enumerate(chat)] for chat in CHATS]
+    for report, choice in ask_bundled(chats):
+        answer, draft = choice["message"]["content"], report["draft"]
+        print(f"--- {report['draft_tokens']} tokens, the same: {answer == draft}\n{answer}")
+        assert SequenceMatcher(None, answer, draft, autojunk=False).ratio() > 0.9
+        assert choice["finish_reason"] == "stop" or report["draft_tokens"] == 256

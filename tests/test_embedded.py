@@ -171,7 +171,9 @@ def test_speculation_changes_no_draft_and_stops_where_it_fails(tmp_path, options
         [entry, {"name": "twin", "sharer": str(twin), "receiver": str(twin)}], **options
     )
     pair, body = service.pairs["paced"], GREEDY | {"model": "paced", "max_draft_tokens": 60}
-    bodies = [body | {"messages": user(text)} for text in ("river", "old bank", "key", *["river"] * 3)]
+    bodies = [
+        body | {"messages": user(text)} for text in ("river", "old bank", "key", *["river"] * 3)
+    ]
     expected = [(a.tokens, a.draft) for a in (plain_answer(service, body) for body in bodies)]
 
     def speculate(speculator, count):

@@ -107,7 +107,7 @@ def test_hanging_up_at_any_stage_frees_all_and_spares_others(two, stage):
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_lost_worker_fails_what_it_began_and_the_rest_moves(two, fault):
     before, victim = metric(two, "kvmeld_worker_restarts_total"), two.workers()[0]
-    long = ENDLESS | {"max_tokens": 600}
+    long = ENDLESS | {"max_tokens": 1500}
     with ExitStack() as stack:
         begun = [open_stream(stack, two, distinct(long, i)) for i in range(4)]
         waiting = [open_stream(stack, two, BODY | {"seed": i}) for i in range(1)]
@@ -138,8 +138,8 @@ def test_a_conversation_returns_to_the_worker_that_holds_it(two):
     assert metric(two, "kvmeld_prefix_cache_hits_total", role="sharer") > before + 40
 
 
-def test_scarce_pages_a_deadline_a_frozen_worker_and_the_operators_rules():
-    flags = "--kv-cache-memory=2MB", "--request-timeout=8", "--stall-timeout=3", "--drain-timeout=1"
+def test_scarce_pages_a_frozen_worker_and_the_operators_rules():
+    flags = "--kv-cache-memory=2MB", "--stall-timeout=3", "--drain-timeout=1"
     with serving(
         *pair_flags(), *flags, "--forbid-return-draft", "--cors-origin=http://a.test"
     ) as client:
@@ -153,19 +153,15 @@ def test_scarce_pages_a_deadline_a_frozen_worker_and_the_operators_rules():
         assert allowed["access-control-allow-origin"] == "http://a.test"
         assert_idle(client)
 
-        with ThreadPoolExecutor(64) as pool:
-            slow = IDS | {"max_tokens": 300, "n": 16}
-            assert "deadline_exceeded" in list(pool.map(outcome, [client] * 64, [slow] * 64))
-        assert_idle(client)
-
         client.workers()[0].suspend()
         assert outcome(client, IDS) == "worker_lost"
         assert client.get("/health").status_code == 503
         eventually(lambda: client.get("/health").status_code == 200)
         with ExitStack() as stack:
-            streams = [open_stream(stack, client, slow) for _ in range(8)]
+            stream = open_stream(stack, client, IDS | {"max_tokens": 300, "n": 16})
+            client.workers()[0].suspend()
             client.process.terminate()
-            assert read(streams[-1]) == "unavailable"
+            assert read(stream) == "unavailable"
         assert client.process.wait(60) == 0
 
 

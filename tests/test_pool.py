@@ -68,3 +68,14 @@ def test_restarts_back_off(monkeypatch):
     with pytest.raises(EOFError):
         run(Pool(load_settings(None)).run())
     assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+
+
+def test_a_request_ends_at_its_deadline():
+    async def wait():
+        pool, sent = connected(request_timeout=0.01)
+        ticket = pool.submit(REQUEST, "")
+        with pytest.raises(RequestError) as raised:
+            await ticket.receive()
+        assert raised.value.status == 504 and sent[-1] == (ticket.key, "cancel")
+
+    run(wait())

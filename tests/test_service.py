@@ -57,7 +57,7 @@ def preemptions(engine):
 
 def test_200_requests_with_a_third_cancelled_lose_nothing(engine, monkeypatch):
     monkeypatch.setattr(engine, "arena", Budget(2_500_000))
-    service, rng = make_service(ENTRIES, engine, limits=(24, 1024)), random.Random(0)
+    service, rng = make_service(ENTRIES, engine, running=24), random.Random(0)
     cases, before, stages = rng.choices(MIX, k=200), preemptions(engine), []
     real_run = Turn.run
 
@@ -115,17 +115,16 @@ def test_a_warm_cache_changes_no_answer(engine, tmp_path):
             assert reply.tokens == cold[index].tokens
 
 
-def test_a_full_queue_refuses_and_counts(engine):
-    service = make_service(ENTRIES[:1], engine, limits=(1, 2))
+def test_requests_wait_for_their_turn(engine):
+    service = make_service(ENTRIES[:1], engine, running=1)
 
     async def together():
-        tasks = [asyncio.create_task(ask(service, body_for(BRIDGED))) for _ in range(4)]
+        tasks = [asyncio.create_task(ask(service, body_for(BRIDGED))) for _ in range(3)]
         await asyncio.sleep(0)
-        return service.load(), await asyncio.gather(*tasks, return_exceptions=True)
+        return service.load(), await asyncio.gather(*tasks)
 
-    load, (first, _, third, fourth) = run(together())
+    load, (first, _, third) = run(together())
     assert (load.running, load.waiting) == (1, 2) and load.kv_usage > 0
-    assert fourth.status == 429
     assert third.done.seconds["queue"] > first.done.seconds["draft"]
     run(assert_idle(service))
 

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 Entry = dict[str, Tensor]
 
 _SPARE_BYTES = 2**30  # left free on the disk, for checkpoints
+_SCANS = 50  # of the folder, while the budget is filled once
 
 
 class DiskCache:
@@ -29,7 +30,7 @@ class DiskCache:
         self._used = sum(stat.st_size for stat, _ in self._files())
         free = shutil.disk_usage(folder).free - _SPARE_BYTES
         self.budget = max(min(budget, self._used + free), 0)
-        self.full = False
+        self.full, self._unseen = False, 0
 
     def __contains__(self, key: object) -> bool:
         try:
@@ -80,7 +81,10 @@ class DiskCache:
 
     def _make_room(self, size: int) -> bool:
         """Entries that this run has used stay: evicting them would miss on every epoch."""
-        if self._used + size > self.budget and not self.full:
+        self._unseen += size  # other processes may have written as much
+        due = self._used + size > self.budget or self._unseen > self.budget / _SCANS
+        if due and not self.full:
+            self._unseen = 0
             files = sorted(self._files(), key=lambda file: file[0].st_mtime)
             self._used = sum(stat.st_size for stat, _ in files)
             for stat, path in files:

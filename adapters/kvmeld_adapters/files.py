@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -24,12 +24,15 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def claim_folder(folder: Path, run: dict[str, Any]) -> IO[str]:
-    """Take a folder for the work that `run` describes, new or begun, until the file is closed."""
+def claim_folder(folder: Path, run: dict[str, Any], names: Sequence[str] = ("*",)) -> IO[str]:
+    """Take a folder for the work that `run` describes, new or begun, until the file is closed.
+
+    `names` matches what that work may replace or remove.
+    """
     manifest, text = folder / "run.json", json.dumps(run, indent=2)
     if not manifest.exists():
-        if folder.exists() and any(path.suffix != ".partial" for path in folder.iterdir()):
-            raise InputError(f"{folder} is in the way: remove it, or choose another --out")
+        if taken := [p for name in names for p in folder.glob(name) if p.suffix != ".partial"]:
+            raise InputError(f"{taken[0]} is in the way: remove it, or choose another --out")
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(manifest) as partial:
             partial.write_text(text, encoding="utf-8")
@@ -39,7 +42,10 @@ def claim_folder(folder: Path, run: dict[str, Any]) -> IO[str]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise InputError(f"another run is working in {folder}") from error
-        earlier = json.load(file)
+        try:
+            earlier = dict(json.load(file))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{manifest} is not kvmeld's: choose another --out") from error
         if changed := [k for k, value in json.loads(text).items() if value != earlier.get(k)]:
             raise InputError(
                 f"{folder} holds a run with other settings ({', '.join(changed)}): "

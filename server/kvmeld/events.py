@@ -88,10 +88,6 @@ class RequestError(Exception):
         return self.message
 
 
-def overloaded() -> RequestError:
-    return RequestError("the server is full: try again shortly", None, "overloaded", 429)
-
-
 Event = Accepted | Started | Drafted | Delta | Done | RequestError
 
 

@@ -102,7 +102,9 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     model = {name: given.pop(name) for name in list(given) if name not in Settings.model_fields}
     values = (read_yaml(config) if config else {}) | given
-    from_file = config and "models" in values and "adapter" not in model
+    if unknown := set(model) - {"adapter", "name", "sharer", "receiver"}:
+        raise InputError(f"settings: there is no setting {min(unknown)}")
+    from_file = "models" in values and "adapter" not in model
     if not from_file and {"sharer", "receiver"} <= model.keys() and "adapter" not in model:
         values["models"] = [{"name": short_name(model["receiver"])} | model]
     elif not from_file:

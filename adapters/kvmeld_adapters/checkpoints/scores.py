@@ -28,6 +28,8 @@ class DatasetScores(Strict):
 
 
 class AuditScores(Strict):
+    sharer: str
+    receiver: str
     verdict: str
     route_threshold: float | None
     datasets: list[DatasetScores]

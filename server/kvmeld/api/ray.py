@@ -45,7 +45,8 @@ def _replica_app(settings: Settings) -> FastAPI:
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """The API keys may come from `KVMELD_API_KEY` instead, to keep them out of Ray's config."""
+    """`replica` holds Ray's own options. Keys may come from `KVMELD_API_KEY`, out of its sight."""
+    replica = (arguments := dict(arguments)).pop("replica", {})
     keys = os.environ.get("KVMELD_API_KEY", "").split()
     settings = load_settings(None, **({"api_key": keys} | arguments))
     if not (settings.api_key or settings.no_auth):  # Ray, not kvmeld, chooses the address
@@ -62,4 +63,4 @@ def build(arguments: dict[str, Any]) -> Any:
     class Replica:
         pass
 
-    return Replica.bind()  # type: ignore[attr-defined]
+    return Replica.options(**replica).bind()  # type: ignore[attr-defined]

@@ -92,7 +92,7 @@ def write_report(report: Json, out: Path) -> None:
 def write_card(report: Json, folder: Path) -> None:
     """Replace the card's Audit section, and the scores that the server reads."""
     scores = AuditScores(
-        verdict=report["verdict"],
+        **{name: report[name] for name in ("sharer", "receiver", "verdict")},
         route_threshold=report["route"] and report["route"]["threshold"],
         datasets=[
             DatasetScores(**{name: dataset[name] for name in DatasetScores.model_fields})

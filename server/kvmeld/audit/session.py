@@ -66,7 +66,7 @@ def audit(
         make_dataset(*each, plan, pair, backend.context) for each in zip(names, rows, strict=True)
     ]
     store = MessageStore(lambda: backend.messages, pair.sharer, dtype, place.cache)
-    with claim_folder(place.out, identity(pair, plan, datasets, str(dtype))):
+    with claim_folder(place.out, identity(pair, plan, datasets, str(dtype)), ("rows", "report.*")):
         try:
             results = run_rows(
                 Conditions(pair, plan, backend, store, adapter_only),

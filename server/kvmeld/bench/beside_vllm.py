@@ -107,7 +107,7 @@ async def _measure(
 
     with ExitStack() as stack:
         ours = await VllmEngine.start({sharer: [], receiver: side_layers}, options, {})
-        service = Service([pair], stack.enter_context(closing(ours)), 1, 0)
+        service = Service([pair], stack.enter_context(closing(ours)), 1)
         stock: dict[LanguageModel, _Stock] = {}
         for model in (sharer, receiver):
             stock[model] = _Stock(model, options)

@@ -154,8 +154,9 @@ def _load_pair(
             raise InputError("several adapters must all be fusers without token alignment")
     sharers = [bridge.sharer] if bridge else [link.sharer for link in fusers]
     first = entry.adapters[0]
-    as_audited = len(adapters) == 1 and not first.alignment
-    audit = read_scores(locate(first.path)) if as_audited else None
+    audit = None if adapters[1:] or first.alignment else read_scores(locate(first.path))
+    if audit and (audit.sharer, audit.receiver) != (sharers[0].name, receiver.name):
+        audit = None  # it was of other models
     parallel = entry.fusion == "parallel"
     return Pair(entry.name, receiver, sharers, bridge, fusers, aligner, parallel, audit)
 

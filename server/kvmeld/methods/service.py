@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 from kvmeld.engines.budget import Budget
 from kvmeld.engines.interface import Engine, Job
-from kvmeld.events import Accepted, Event, Load, ModelInfo, RequestError, Started, overloaded
+from kvmeld.events import Accepted, Event, Load, ModelInfo, RequestError, Started
 from kvmeld.methods.alone import receiver_only, sharer_only
 from kvmeld.methods.answer import write_answers
 from kvmeld.methods.c2c import c2c
@@ -31,12 +31,9 @@ METHODS: dict[Method, Callable[[Turn], Awaitable[Job]]] = {
 
 
 class Service:
-    def __init__(
-        self, pairs: list[Pair], engine: Engine, max_running: int, max_waiting: int
-    ) -> None:
+    def __init__(self, pairs: list[Pair], engine: Engine, max_running: int) -> None:
         self.pairs, self.engine = {pair.name: pair for pair in pairs}, engine
-        self._turns, self._max_waiting, self._waiting = Budget(max_running), max_waiting, 0
-        self._accepted = 0
+        self._turns, self._accepted, self._waiting = Budget(max_running), 0, 0
 
     def models(self) -> list[ModelInfo]:
         return [
@@ -66,7 +63,8 @@ class Service:
                 nonlocal placed
                 budgets = [(self.engine.arena, kv_bytes)]
                 if not placed:
-                    held.callback(self._accept())
+                    self._accepted += 1
+                    held.callback(self._leave)
                     emit(Accepted(pair.name))
                     placed, budgets = True, [(self._turns, 1), *budgets]
                 self._waiting += 1
@@ -98,13 +96,5 @@ class Service:
             )
         return pair, method
 
-    def _accept(self) -> Callable[[], None]:
-        """Take a place, and return the function that gives it up."""
-        if self._accepted >= self._turns.total + self._max_waiting:
-            raise overloaded()
-        self._accepted += 1
-
-        def leave() -> None:
-            self._accepted -= 1
-
-        return leave
+    def _leave(self) -> None:
+        self._accepted -= 1

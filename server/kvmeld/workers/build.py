@@ -68,7 +68,7 @@ async def start_service(settings: Settings, options: EngineOptions, pairs: list[
         engine = EmbeddedEngine(layers, options)
     for model in layers:
         log.info("%s holds %d tokens a request", model.name, engine.context(model))
-    return Service(pairs, engine, settings.max_running, settings.max_waiting)
+    return Service(pairs, engine, settings.max_running)
 
 
 def pick_engine(settings: Settings, gpu: bool) -> str:

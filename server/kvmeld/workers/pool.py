@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from itertools import count
 
-from kvmeld.events import Accepted, Done, Event, Load, ModelInfo, RequestError, Started, overloaded
+from kvmeld.events import Accepted, Done, Event, Load, ModelInfo, RequestError, Started
 from kvmeld.request import ChatRequest
 from kvmeld.settings import Settings
 from kvmeld.workers.handle import Worker, WorkerStoppedError
@@ -101,8 +101,8 @@ class Pool:
     def _dispatch(self, ticket: Ticket) -> None:
         settings, request = self._settings, ticket.request
         worker = min(self.ready(), key=lambda worker: len(worker.keys))
-        if len(worker.keys) >= settings.max_running + settings.max_waiting:
-            raise overloaded()
+        if not ticket.moves and len(worker.keys) >= settings.max_running + settings.max_waiting:
+            raise RequestError("the server is full: try again shortly", None, "overloaded", 429)
         if len(self.workers) > 1:
             opening = next((m.content for m in request.messages if m.role == "user"), "")
             conversation = hash((ticket.scope, request.model, request.messages[0].content, opening))

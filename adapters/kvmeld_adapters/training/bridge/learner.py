@@ -229,7 +229,7 @@ class BridgeLearner:
         announce(
             setting,
             memory=max(
-                sharer.weight_bytes(dtype) * 2 + setting.engine_bytes,
+                (weights := sharer.weight_bytes(dtype)) + max(weights, setting.engine_bytes),
                 training_bytes(self._recipe, self._bridge, receiver, upper, dtype),
             ),
             disk=messages * sharer.kv_bytes(dtype, len(self._layers))
