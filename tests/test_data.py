@@ -90,7 +90,7 @@ def test_each_shape_in_each_format(tmp_path, record, row):
         + frame.to_csv(sep=";", index=False, lineterminator="\r\n")
         + ";" * (len(record) - 1)
         + "\r\n",
-        "a.tsv": frame.to_csv(sep="\t", index=False),
+        "a.tsv": "My questions, 2026\n\n" + frame.to_csv(sep="\t", index=False),
     }
     if not isinstance(record.get("context"), list) and "?" not in str(record.get("messages")):
         saved["a.parquet"] = frame.to_parquet()  # whose columns hold one type each

@@ -6,10 +6,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from kvmeld_kernels.attention import attention
 from kvmeld_kernels.hook import Decoder, call_layer
 from kvmeld_kernels.rope import Rope, unrotate
 from kvmeld_kernels.side import SideMemory
@@ -146,8 +146,7 @@ class Batch:
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
     ) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (self._padded(q), k, v))
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        return out[self._row, :, self._column]
+        return attention(q, k, v, mask, scale)[self._row, :, self._column]
 
 
 def _pad_kv(kvs: list[Tensor]) -> list[Tensor]:

@@ -11,9 +11,9 @@ from importlib import import_module
 from types import ModuleType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from kvmeld_kernels.attention import attention
 from kvmeld_kernels.rope import Rope, unrotate
 
 
@@ -74,9 +74,8 @@ def paged_attention(q: Tensor, cache: Tensor, reads: Reads, scale: float) -> Ten
     out = q.new_zeros(q.shape)
     for tokens, slots, mask in reads.rows:
         k, v = read_kv(cache, slots)[:, None]
-        out[tokens] = F.scaled_dot_product_attention(
-            q[None, tokens].transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True
-        )[0].transpose(0, 1)
+        read = attention(q[None, tokens].transpose(1, 2), k, v, mask, scale)
+        out[tokens] = read[0].transpose(0, 1)
     return out
 
 

@@ -12,7 +12,8 @@ from kvmeld_adapters.data.row import LETTERS, Paragraph, Row
 
 Record = Mapping[str, Any]
 
-_QUESTION = ("question", "question_stem", "instruction", "prompt", "query", "input")
+CONVERSATION = ("messages", "conversations", "conversation")
+QUESTION = ("question", "question_stem", "instruction", "prompt", "query", "input")
 _ANSWER = ("answers", "answer", "answerkey", "output", "response", "completion")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= {"assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -35,7 +36,7 @@ def unpack(value: Any) -> Iterator[Record]:
         raise ValueError(f"a row must be an object, not {type(value).__name__}")
     record = {str(name).strip().lower(): item for name, item in value.items() if item is not None}
     for key in ("data", "paragraphs", "qas"):
-        if isinstance(record.get(key), list) and not record.keys() & set(_QUESTION):
+        if isinstance(record.get(key), list) and not record.keys() & set(QUESTION):
             shared = {name: record[name] for name in ("title", "context") if name in record}
             for inner in record[key]:
                 yield from (shared | dict(each) for each in unpack(inner))
@@ -44,9 +45,9 @@ def unpack(value: Any) -> Iterator[Record]:
 
 
 def to_row(record: Record) -> Row:
-    if turns := _first(record, "messages", "conversations", "conversation"):
+    if turns := _first(record, *CONVERSATION):
         row = _conversation(_list(turns, "the conversation"), record.get("system"))
-    elif not record.keys() & set(_QUESTION):
+    elif not record.keys() & set(QUESTION):
         raise ValueError(
             "a row needs messages, conversations, or a question and its answer, "
             f"but has only: {', '.join(list(record)[:12]) or 'empty fields'}"
@@ -118,7 +119,7 @@ def _conversation(turns: list[Any], system: Any) -> Row:
 
 
 def _question(record: Record) -> Row:
-    asked = _first(record, *_QUESTION)
+    asked = _first(record, *QUESTION)
     if isinstance(asked, dict):  # ARC's and OpenBookQA's own files
         record, asked = {**record, "choices": asked.get("choices")}, asked.get("stem")
     question, answer = _text(asked, "the question"), _first(record, *_ANSWER)

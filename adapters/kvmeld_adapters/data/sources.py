@@ -6,10 +6,11 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from kvmeld_adapters.data.shapes import CONVERSATION, QUESTION
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.references import split_revision
 
@@ -18,6 +19,10 @@ Records = Iterator[tuple[str, Any]]
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?")
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_HEADER = re.compile(  # a sheet's line in which one cell is the name of what is asked
+    rf"(^|[,;\t])[ \"]*({'|'.join(CONVERSATION + QUESTION)})[ \"]*([,;\t\r]|$)", re.IGNORECASE
+)
+_MOST_TITLE_LINES = 50
 _MOST_CELL_CHARACTERS = 2**26
 
 
@@ -75,10 +80,13 @@ def _skip(text: str, cursor: int) -> int:
 
 
 def _sheet(path: Path, file: IO[str]) -> Records:
-    skipped, header = next(((n, s) for n, s in enumerate(file) if s.strip(",;\t\r\n ")), (0, ""))
+    top = list(islice(file, _MOST_TITLE_LINES))
+    skipped = next((n for n, line in enumerate(top) if _HEADER.search(line)), 0)
     csv.field_size_limit(_MOST_CELL_CHARACTERS)
-    delimiter = max("\x1f,;\t", key=header.count)  # a lone column has none
-    reader = csv.reader(chain([header], file), delimiter=delimiter, strict=True)
+    delimiter = max(
+        "\x1f,;\t", key="".join(top[skipped : skipped + 1]).count
+    )  # a lone column has none
+    reader = csv.reader(chain(top[skipped:], file), delimiter=delimiter, strict=True)
     line = skipped + 1
     try:
         names = [name.strip().lower() for name in next(reader, [])]
