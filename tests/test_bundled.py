@@ -74,20 +74,20 @@ def test_bench_times_the_same_work_on_both_sides(tmp_path):
 
 
 TOPICS = (
-    "Apollo 11, the Battle of Hastings, Marie Curie, the Eiffel Tower, Mount Kilimanjaro, Nikola "
-    "Tesla, the Titanic, the 1998 World Cup, Frida Kahlo, the Panama Canal, Saturn, Genghis "
-    "Khan, the Berlin Wall, Srinivasa Ramanujan, Lake Baikal, the Beatles, Chernobyl, Hokusai, the "
-    "Magna Carta, Usain Bolt, Machu Picchu, Tchaikovsky, the Voyager probes, Nelson Mandela, the "
-    "Burj Khalifa, Krakatoa, Ada Lovelace, the Trans-Siberian Railway, Tutankhamun, Reykjavik"
+    "Sputnik 1, the Battle of Waterloo, Rosalind Franklin, the Taj Mahal, Mount Aconcagua, Alan "
+    "Turing, the Hindenburg, the 2012 Olympics, Diego Rivera, the Suez Canal, Neptune, Saladin, "
+    "the Marshall Plan, Emmy Noether, Lake Titicaca, Pink Floyd, Fukushima, Rembrandt, the Treaty "
+    "of Versailles, Serena Williams, Angkor Wat, Rachmaninoff, the Hubble telescope, Wangari "
+    "Maathai, the Golden Gate Bridge, Vesuvius, Grace Hopper, the Orient Express, Hatshepsut, Oslo"
 )
 CHATS = [
-    ["Hi! How is your day going?"],
-    ["Why do leaves change colour in autumn?"],
-    ["Give me a simple recipe for pancakes."],
-    ["Write a short email asking my landlord to fix the heating."],
-    ["Write a Python function that checks whether a word is a palindrome."],
-    ["Write a SQL query for the five customers who spent the most."],
-    ["How do I undo my last git commit?"],
+    ["Good evening! Anything fun to talk about?"],
+    ["Why does the moon have phases?"],
+    ["Give me a simple recipe for tomato soup."],
+    ["Write a short email asking my manager for Friday off."],
+    ["Write a Python function that merges two sorted lists."],
+    ["Write a SQL query for the average salary in each department."],
+    ["How do I find large files on Linux?"],
     ["Write a JavaScript function that debounces another function."],
     ["A shirt costs $24 and is 15% off. What do I pay?"],
     ["Write a four-line poem about the sea."],
@@ -142,10 +142,11 @@ def test_names_and_numbers_come_through_uncorrupted(ask_bundled):
 
 @pytest.mark.long
 def test_everyday_answers_follow_their_drafts_and_stop(ask_bundled):
-    roles = "user", "assistant"
+    roles, good = ("user", "assistant"), []
     chats = [[{"role": roles[i % 2], "content": t} for i, t in enumerate(chat)] for chat in CHATS]
     for report, choice in ask_bundled(chats):
         answer, draft = choice["message"]["content"], report["draft"]
         print(f"--- {report['draft_tokens']} tokens, the same: {answer == draft}\n{answer}")
-        assert SequenceMatcher(None, answer, draft, autojunk=False).ratio() > 0.9
-        assert choice["finish_reason"] == "stop" or report["draft_tokens"] == 256
+        stopped = choice["finish_reason"] == "stop" or report["draft_tokens"] == 256
+        good.append(stopped and SequenceMatcher(None, answer, draft, autojunk=False).ratio() > 0.9)
+    assert all(good)

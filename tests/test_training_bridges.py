@@ -97,7 +97,7 @@ def test_a_bridge_learns_and_serves_what_was_trained(train, learners, sharer, ch
     prompt = tuple(pair.sharer.tokenizer.render(body["messages"]).ids)
     ask = Ask((), prompt) if "bridge__source" in changes else Ask(prompt, None, 8)
     example = Example(
-        pair.receiver.tokenizer.render(body["messages"]).ids, helped.tokens, (0, True), ask
+        pair.receiver.tokenizer.render(body["messages"]).ids, helped.tokens, (0, True, False), ask
     )
     assert_close(learners[0].losses([example]).detach(), [-sum(helped.logprobs)], 1e-3)
 
@@ -188,3 +188,22 @@ def test_the_overfit_check_leaves_no_trace_or_stops_the_run(train):
     with pytest.raises(InputError, match="overfit check failed"):
         train("hopeless", BRIDGE, overfit_check="{updates: 1, gain: 0.9}")
     assert not list(train.folder.glob("hopeless*"))
+
+
+def test_pacing_teaches_only_the_paced_layers(train):
+    first = {"first": BRIDGE["stages"]["first"] | {"updates": 2}}
+    pacing = {"last": {"objective": "pacing", "updates": 5, "learning_rate": 0.01}}
+    for name, stages in ("before", first), ("after", first | pacing):
+        train(name, BRIDGE | {"stages": stages}, sharers=["qwen2"], bridge__paced=1)
+    before, after = (load_adapter(str(train.folder / name)) for name in ("before", "after"))
+    assert torch.equal(before.weight, after.weight)
+    assert (before.gate_logit != after.gate_logit).any(1).tolist() == before.is_paced
+    assert train.losses("after", "last")[0] < train.losses("before", "first")[0]
+
+
+def test_a_draft_is_taught_in_its_own_tokens(train, learners):
+    train("new", BRIDGE, sharers=["qwen2"], stages__second__target="draft")
+    examples, tokenizer = learners[0].pools["second"].taught, model("qwen3").tokenizer
+    drafts = [message.ids for message in learners[0]._messages(examples)]
+    assert [example.target for example in examples] == drafts
+    assert any(tokenizer.encode(tokenizer.decode(ids)).ids != ids for ids in drafts)

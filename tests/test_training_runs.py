@@ -31,7 +31,10 @@ def test_every_bundled_recipe_runs_when_cut_down(train, name):
     recipe = load_recipe(name, MODELS | {"data": "x"})
     small = {"rows": 6, "updates": 5, "batch_size": 2, "held_out": 1, "min_tokens": 0}
     small |= {"max_draft_tokens": 4, "whole": False, "max_prompt_tokens": 300}
-    changes = {f"stages__{s}__{k}": v for s in recipe.stages for k, v in small.items()}
+    changes = {
+        f"stages__{s}__{k}": v for s in recipe.stages if s != "pacing" for k, v in small.items()
+    }
+    changes |= {"stages__pacing__updates": 2} if "pacing" in recipe.stages else {}
     changes |= {"fuser__hidden_dim": 8, "fuser__intermediate_dim": 8, "overfit_check": "null"}
     train("new", name, sharers=["qwen2"], bridge__layers=2, **changes)
     card = (train.folder / "new/README.md").read_text()

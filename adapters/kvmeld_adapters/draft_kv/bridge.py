@@ -22,6 +22,7 @@ class Bridge(nn.Module):
         self.sharer_layers = sorted(set(config.layer_map.values()))
         self.paced_layers = sorted(config.paced_layers or ())
         self.attending_layers = [r for r in self.receiver_layers if r not in self.paced_layers]
+        self.is_paced = [layer in self.paced_layers for layer in self.receiver_layers]
         widths = config.receiver.kv_width, config.sharer.kv_width
         self.weight = nn.Parameter(torch.zeros(len(self.attending_layers), 2, *widths))  # K, V
         if self.paced_layers:
@@ -61,11 +62,14 @@ class Bridge(nn.Module):
 
         Paced layers show each draft token, from `opening` on, as the answer reaches its place.
         They stay shut with no opening, or a prefix that is not how the draft begins: the two
-        could not keep in step.
+        could not keep in step. After any prefix, the attending layers alone choose one token.
         """
         begins = len(prompt) - prefix_tokens
         in_step = list(prompt[begins:]) == list(draft[:prefix_tokens])
         pace = Pace(
             self.paced_layers, begins - 1 - opening if in_step and opening is not None else None
         )
+        if prefix_tokens and in_step and self.paced_layers:
+            kv = kv.clone()
+            kv[self.is_paced, :, : prefix_tokens + 1] = 0
         return SideMemory(self.receiver_layers, kv, pace)

@@ -18,7 +18,7 @@ stages:
     numbers: 0.25
     in_context: 0.6
     unpaced: 0.4
-    updates: 90
+    updates: 70
     epochs: 6
     batch_size: 8
   follow:
@@ -38,15 +38,24 @@ stages:
     replay_every: 3
   task:
     objective: task
-    rows: 320
+    unpaced: 1 # or the guard would teach the paced layers to keep quiet
+    rows: 280
     held_out: 40
     kinds: {choice: 8, evidence: 1}
     max_draft_tokens: 24
     max_tokens: 24
-    updates: 50
+    updates: 40
     epochs: 3
     learning_rate: 1.5e-4
     gate_learning_rate: 5.0e-3
     replay_every: 5
-    evaluate_every: 20
+    evaluate_every: 16
     select: {slack: 0.1}
+  pacing:
+    objective: pacing
+    replay: [reconstruction, follow]
+    updates: 30
+    epochs: 2
+    batch_size: 8
+    learning_rate: 5.0e-4
+    gate_learning_rate: 3.0e-2

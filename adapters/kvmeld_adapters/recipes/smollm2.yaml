@@ -58,3 +58,10 @@ stages:
     replay: [reconstruction, follow]
     evaluate_every: 120
     select: {slack: 0.05}
+  pacing:
+    objective: pacing
+    replay: [reconstruction, follow]
+    updates: 100
+    batch_size: 8
+    learning_rate: 5.0e-4
+    gate_learning_rate: 3.0e-2

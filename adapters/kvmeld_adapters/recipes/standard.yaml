@@ -39,6 +39,7 @@ stages:
     replay_every: 3
   task:
     objective: task
+    unpaced: 1 # or the guard would teach the paced layers to keep quiet
     rows: 8000
     held_out: 600
     kinds: {choice: 3, evidence: 1}
@@ -52,3 +53,11 @@ stages:
     replay: [reconstruction, follow]
     evaluate_every: 120
     select: {slack: 0.05}
+  pacing:
+    objective: pacing
+    replay: [reconstruction, follow]
+    updates: 400
+    epochs: 2
+    batch_size: 8
+    learning_rate: 5.0e-4
+    gate_learning_rate: 3.0e-2

@@ -52,6 +52,8 @@ class Deck:
         """Each stage's rows. A later stage that finds none of its kinds is left out."""
         hands = {}
         for name, stage in self._recipe.stages.items():
+            if not stage.rows:
+                continue
             passed: Counter[str] = Counter()
             hand = self._deal(stage, objection, passed)
             why = "".join(f"; passed over {count} with {fault}" for fault, count in passed.items())

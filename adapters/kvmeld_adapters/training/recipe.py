@@ -64,8 +64,8 @@ class OverfitCheck(Strict):
 
 
 class Stage(Strict):
-    objective: Literal["reconstruction", "answer", "task"]
-    rows: PositiveInt
+    objective: Literal["reconstruction", "answer", "task", "pacing"]
+    rows: NonNegativeInt = 0  # pacing has none: it takes the examples of the stages in `replay`
     held_out: NonNegativeInt = 48  # further rows, and at most a tenth of the data
     kinds: dict[Kind, PositiveFloat] | None = Field(None, min_length=1)  # their shares of the rows
     evidence: Evidence = "split"
@@ -121,14 +121,16 @@ class Recipe(Strict):
         objectives = [stage.objective for stage in self.stages.values()]
         if self.method == "draft_kv" and objectives[0] != "reconstruction":
             raise ValueError("the first stage must be reconstruction: to drop it, set updates to 0")
-        if self.method == "c2c" and "reconstruction" in objectives:
-            raise ValueError("a fuser has no message to reconstruct")
+        if self.method == "c2c" and {"reconstruction", "pacing"} & set(objectives):
+            raise ValueError("a fuser's objectives are answer and task")
         latent = self.method == "c2c" and self.fuser.latent_width
         if len(self.sharer) + len(self.receiver) > 2 and not latent:
             raise ValueError("several sharers or receivers need a c2c recipe's fuser.latent_width")
         for name, stage in self.stages.items():
             if unknown := set(stage.replay or ()) - set(self.stages):
                 raise ValueError(f"{name} replays {min(unknown)}, which is not a stage")
+            if (stage.objective == "pacing") == bool(stage.rows):
+                raise ValueError(f"{name}: every objective but pacing needs rows")
             if self.method == "c2c" and stage.target == "draft":
                 raise ValueError("a fuser's sharer writes no draft to teach")
         return self

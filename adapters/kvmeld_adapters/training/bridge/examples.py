@@ -9,7 +9,7 @@ from kvmeld_adapters.data.choices import find_choice
 from kvmeld_adapters.data.row import Row
 from kvmeld_adapters.data.wording import Posed
 from kvmeld_adapters.messages import Ask
-from kvmeld_adapters.models import LanguageModel
+from kvmeld_adapters.models import LanguageModel, can_share_ids
 from kvmeld_adapters.training.bridge.scramble import Scrambler
 from kvmeld_adapters.training.learner import Example
 from kvmeld_adapters.training.recipe import Recipe, Stage
@@ -20,6 +20,7 @@ _KEY_TOKENS = 16
 class Setup(NamedTuple):
     prefix_tokens: int = 0
     paced: bool = True
+    paced_only: bool = False  # the attending layers learn nothing from it
 
 
 class Examples:
@@ -28,6 +29,7 @@ class Examples:
     ) -> None:
         self._recipe, self._plan = recipe, recipe.bridge
         self._sharer, self._receiver = sharer.tokenizer, receiver.tokenizer
+        self._same_ids = can_share_ids(sharer, receiver)
         scrambles = any(stage.scramble for stage in recipe.stages.values())
         texts = (row.answers[0] for row in rows[:50_000] if scrambles)
         self._scramble = Scrambler(texts, self._sharer, recipe.seed)
@@ -77,6 +79,8 @@ class Examples:
             own = drafted or self._rng.random() < stage.in_context
             prompt = self._receiver.render(posed.messages if own else self._instruction).ids
             target = self._target(said, ended)
+            if self._same_ids and drafted:  # a model may spell a text as its tokenizer would not
+                target = message[: len(message) - ended] + target[-1:] * ended
             return [Example(prompt, target, setup, ask)] if target else []
         examples = []
         for reply in posed.replies:

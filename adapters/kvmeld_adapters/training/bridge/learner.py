@@ -15,12 +15,12 @@ from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.messages import Ask, Message, MessageStore
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_adapters.training.bridge import warm_start
-from kvmeld_adapters.training.bridge.examples import Examples
+from kvmeld_adapters.training.bridge.examples import Examples, Setup
 from kvmeld_adapters.training.bridge.layers import choose_layers
 from kvmeld_adapters.training.deck import Deck
 from kvmeld_adapters.training.estimate import announce, training_bytes
 from kvmeld_adapters.training.learner import Example, Pool, target_losses, with_donors
-from kvmeld_adapters.training.recipe import Recipe
+from kvmeld_adapters.training.recipe import Recipe, Stage
 from kvmeld_adapters.training.setting import Setting
 from kvmeld_kernels import dense
 
@@ -86,8 +86,12 @@ class BridgeLearner:
         }
         said = self._run_sharer([ask for parts in asks.values() for part in parts for ask in part])
         self.pools: dict[str, Pool] = {}
-        for name, hand in hands.items():
-            stage, parts = recipe.stages[name], []
+        for name, stage in recipe.stages.items():
+            if stage.objective == "pacing" and self._bridge.paced_layers:
+                self.pools[name] = self._pacing(stage)
+            if not (hand := hands.get(name)):
+                continue
+            parts = []
             for rows, own in zip(hand, asks[name], strict=True):
                 built = [examples.build(stage, *p, said[p[1]]) for p in zip(rows, own, strict=True)]
                 parts.append(with_donors(built, recipe.seed))
@@ -136,7 +140,10 @@ class BridgeLearner:
         for example, item, (draft, _), memory in zip(
             batch, self._items(batch), messages, memories, strict=True
         ):
-            prefix_tokens, paced = example.setup
+            prefix_tokens, paced, paced_only = example.setup
+            if paced_only:
+                learns = memory.new_tensor(self._bridge.is_paced).bool()[:, None, None, None, None]
+                memory = torch.where(learns, memory, memory.detach())
             side = self._bridge.side_memory(memory, draft, example.prompt, prefix_tokens)
             shut = side._replace(pace=side.pace._replace(start=None))
             items.append(item._replace(side=side if paced else shut))
@@ -154,6 +161,15 @@ class BridgeLearner:
     def adapter(self) -> Bridge:
         self._scaled.rescale(torch.ones_like(self._scaled.scale))
         return self._bridge
+
+    def _pacing(self, stage: Stage) -> Pool:
+        names = [name for name in stage.replay or () if name in self.pools] or list(self.pools)[:1]
+        setup = Setup(paced_only=True)
+        taught, held_out = (
+            [e._replace(setup=setup) for name in names for e in self.pools[name][part]]
+            for part in (0, 1)
+        )
+        return Pool(taught, held_out)
 
     def _items(self, batch: Sequence[Example]) -> list[dense.Item]:
         """Each example as it enters the lowest bridged layer: up to there, nothing changes."""
