@@ -147,6 +147,6 @@ def test_everyday_answers_follow_their_drafts_and_stop(ask_bundled):
     for report, choice in ask_bundled(chats):
         answer, draft = choice["message"]["content"], report["draft"]
         print(f"--- {report['draft_tokens']} tokens, the same: {answer == draft}\n{answer}")
-        stopped = choice["finish_reason"] == "stop" or report["draft_tokens"] == 256
+        stopped = choice["finish_reason"] == "stop" or report["draft_tokens"] == 512
         good.append(stopped and SequenceMatcher(None, answer, draft, autojunk=False).ratio() > 0.9)
     assert all(good)

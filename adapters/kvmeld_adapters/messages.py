@@ -1,5 +1,6 @@
 """A sharer's messages, for training and audits: made once by an engine, and kept on disk."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -64,6 +65,8 @@ class MessageStore:
 
     def unload(self) -> None:
         self._sharer.cache_clear()
+        gc.collect()  # a hooked model refers to itself
+        torch.cuda.empty_cache()
 
     def _known(self, ask: Ask) -> Ask:
         """The ask with its draft forced, if that has been written."""

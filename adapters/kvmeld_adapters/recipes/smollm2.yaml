@@ -14,7 +14,7 @@ max_prompt_tokens: 240
 bridge:
   layers: 4
   paced: 4
-  max_draft_tokens: 256
+  max_draft_tokens: 512
   evidence_prompt: Answer the question using the information given.
   answer_ratio: 1.0 # it follows the draft, and has nothing to say past the end of one cut short
 stages:
