@@ -39,7 +39,7 @@ def test_every_bundled_recipe_runs_when_cut_down(train, name):
     train("new", name, sharers=["qwen2"], bridge__layers=2, **changes)
     card = (train.folder / "new/README.md").read_text()
     assert all(f"| {stage} |" in card for stage in recipe.stages)
-    assert f"kvmeld train --out new {name} --sharer qwen2" in card
+    assert f"kvmeld train {name} --out new --sharer qwen2" in card
 
 
 def test_the_papers_schedule_replays_every_fifth_update():

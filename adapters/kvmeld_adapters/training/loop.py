@@ -79,6 +79,7 @@ class Loop:
     def __init__(self, recipe: Recipe, steps: Steps, work: WorkFolder, meter: Meter) -> None:
         self._recipe, self._steps, self._work, self._meter = recipe, steps, work, meter
         self._learner, self._pools = steps.learner, steps.learner.pools
+        self._evaluated: dict[str, Losses] = {}  # under the present weights
         self._counts = {
             name: count_updates(recipe.stages[name], len(pool.taught))
             for name, pool in self._pools.items()
@@ -102,8 +103,9 @@ class Loop:
         return state
 
     def held_out_losses(self, name: str) -> Losses | None:
-        examples = self._pools[name].held_out
-        return self._steps.evaluate(self._recipe.stages[name], examples) if examples else None
+        if name not in self._evaluated and (examples := self._pools[name].held_out):
+            self._evaluated[name] = self._steps.evaluate(self._recipe.stages[name], examples)
+        return self._evaluated.get(name)
 
     def _run_stage(self, name: str, state: State, done: int, curves: Curves) -> None:
         recipe, stage, module = self._recipe, self._recipe.stages[name], self._learner.module
@@ -121,12 +123,14 @@ class Loop:
             source = recipe.stages[update.source]
             loss = self._steps.update(optimizer, update.rate, source, update.batch)
             state.update += 1
+            self._evaluated.clear()
             curves.add(update.source, "training", state.update, loss)
             if update.evaluates:
                 self._evaluate(name, state, curves)
             if state.update == last and stage.select and self._pools[name].held_out:
-                module.load_state_dict(state.best)
-                kept = state.selected.get(name)
+                if (kept := state.selected.get(name)) != last:
+                    module.load_state_dict(state.best)
+                    self._evaluated.clear()
                 log.info("%s keeps %s", name, f"update {kept}" if kept else "its first weights")
             if state.update == last or state.update % _CHECKPOINT_EVERY == 0:
                 self._work.save(state, module, optimizer)

@@ -55,7 +55,7 @@ def open_cache(folder: Path | None, size: str) -> "DiskCache":
 def public_command(context: Context) -> str:
     """The command as given, for a card: paths lose their folders."""
     words = ["kvmeld", str(context.info_name)]
-    for parameter in context.command.params:
+    for parameter in sorted(context.command.params, key=lambda p: p.opts[0].startswith("-")):
         name = str(parameter.name)
         source, value = context.get_parameter_source(name), context.params[name]
         if source and source.name == "COMMANDLINE" and not name.startswith("cache"):
