@@ -69,6 +69,14 @@ def with_tools(monkeypatch, service):
     monkeypatch.setattr(tokenizer, "takes_tools", True)
 
 
+@pytest.fixture(autouse=True)
+def compact_json(monkeypatch):
+    """A random model writes spaces for as long as it may."""
+    monkeypatch.setattr(
+        "kvmeld.engines.grammar._OPTIONS", {"x-guidance": {"whitespace_flexible": False}}
+    )
+
+
 def deltas(service, body):
     events = []
     run(service.answer(ChatRequest.model_validate(body), events.append))

@@ -12,7 +12,8 @@ from torch import Tensor
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
 
-# A model that has lost its way would otherwise fill its answer with spaces.
+# A model that has lost its way would otherwise fill its answer with spaces. In llguidance
+# 1.7, which vLLM pins, the pattern may repeat, so only `max_tokens` stops that.
 _OPTIONS = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}"}}
 
 

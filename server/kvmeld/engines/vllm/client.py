@@ -201,7 +201,7 @@ def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
         structured_outputs=StructuredOutputsParams(sampling.schema) if sampling.schema else None,
         seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is no seed
         logprob_token_ids=list(job.score) if few_scores else None,
-        logprobs=-1 if job.score and not few_scores else job.top,
+        logprobs=None if few_scores else -1 if job.score else job.top,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         # Tokens found in the prefix cache never pass the hook.
