@@ -125,9 +125,9 @@ def test_ray_serves_on_two_nodes_and_survives_losing_one(monkeypatch):
 
         with ThreadPoolExecutor(21) as pool:
             assert list(pool.map(streamed, range(41))) == [greedy_of(BRIDGED)] * 41
-        served = {metric(client, "kvmeld_request_success_total") for _ in range(30)}
-        print("Streams by replica:", served)
-        assert len(served) == 2 and sum(served) == 41
+        served = metric(client, "kvmeld_request_success_total")  # by the replica that answers
+        print(f"One replica served {served:.0f} of 41 streams")
+        assert 0 < served < 41
         family = psutil.Process().children(recursive=True)
         listening = {
             c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"

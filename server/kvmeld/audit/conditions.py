@@ -66,7 +66,7 @@ class Conditions:
         runs: dict[str, Callable[[], list[Answer]]] = {
             "matched": lambda: ask(own, lambda row: Control(sent[row])),
             "receiver_only": lambda: self._receiver_only(asked),
-            "sharer_only": lambda: self._sharer_only(cases, drafts, said),
+            "sharer_only": lambda: self._sharer_only(cases, said),
             "t2t": lambda: ask("t2t", lambda row: Control(drafts[row])),
         }
         if len(cases) > 1:
@@ -76,7 +76,7 @@ class Conditions:
                 if self._adapter_only
                 else ask(own, lambda row: from_rows(donors[row]))
             )
-        results = [_describe(*each) for each in zip(cases, drafts, said, strict=True)]
+        results = [_describe(*each) for each in zip(cases, said, strict=True)]
         for condition, run in runs.items():
             began, answers = time.perf_counter(), run()
             seconds = (time.perf_counter() - began) / len(cases)
@@ -120,13 +120,13 @@ class Conditions:
             )
         return self._backend.answer(requests)
 
-    def _sharer_only(
-        self, cases: list[Case], drafts: list[Message], said: list[str]
-    ) -> list[Answer]:
+    def _sharer_only(self, cases: list[Case], said: list[str]) -> list[Answer]:
         """Its draft is its answer, where that answers what the receiver was asked."""
-        answers, requests = [Answer(text) for text in said], {}
+        answers, requests, sharer = [], {}, self._pair.sharer.tokenizer
         for row, (case, text) in enumerate(zip(cases, said, strict=True)):
-            request, letters = with_letters(case, self._pair.sharer.tokenizer)
+            prompt = sharer.render(self._pair.sharer_conversation(case.request)).ids
+            answers.append(Answer(text, prompt_tokens=len(prompt)))
+            request, letters = with_letters(case, sharer)
             side_question = bool(request.sharer_messages) and not self._pair.bridge
             unanswered = not find_choice(text, case.row.choices) if letters else request.prefix
             if side_question or unanswered:
@@ -138,7 +138,7 @@ class Conditions:
         return answers
 
 
-def _describe(case: Case, draft: Message, said: str) -> Json:
+def _describe(case: Case, said: str) -> Json:
     row, request = case.row, case.request
     told = request.sharer_messages
     return {
