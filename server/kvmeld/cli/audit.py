@@ -1,5 +1,6 @@
 """`kvmeld audit`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,8 @@ from kvmeld.settings import Dtype, EngineName, load_settings
 from kvmeld_adapters.errors import InputError
 
 _BELOW_THRESHOLD = 3  # 1 is an error, and 2 a mistyped command
+# oneDNN keeps a kernel for each size of batch, and would grow by 600 MB before dropping any.
+_KERNEL_CACHES = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"
 
 
 def audit(
@@ -42,6 +45,9 @@ def audit(
     cache_size: options.CacheSize = options.CACHE_SIZE,
 ) -> None:
     """Find out whether the receiver really uses the message. Repeat the command to resume."""
+    for name in _KERNEL_CACHES:
+        os.environ.setdefault(name, "128")
+
     from kvmeld.audit.plan import AuditPlan
     from kvmeld_adapters.data.load import load_rows
     from kvmeld_adapters.yaml_files import load_settings as load_plan
