@@ -6,18 +6,21 @@ import pytest
 import torch
 import transformers
 
+from kvmeld.methods.turn import Control
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import download_model, open_model
 from kvmeld_kernels.probe import UnsupportedModelError, hook_model
 from support import (
     GREEDY,
     ROOT,
+    ask,
     ask_all,
     assert_close,
     make_service,
     model,
     plain_answer,
     random_entry,
+    run,
     user,
 )
 
@@ -69,7 +72,8 @@ def test_neutral_adapters_change_nothing(tmp_path, receiver, dtype):
     body = GREEDY | {"model": "bridge", "messages": CHAT}
     (alone,) = ask_all(service, [body | {"method": "receiver_only"}])
     for name in ("bridge", "fuser"):
-        (reply,) = ask_all(service, [body | {"model": name}])
+        # In its own scope: a cached prefix would round differently.
+        reply = run(ask(service, body | {"model": name}, Control(scope=name)))
         assert torch.equal(reply.first, alone.first)
         assert reply.tokens == alone.tokens
         assert (len(reply.done.draft_ids) > 0) == (name == "bridge")

@@ -43,7 +43,7 @@ def engine_options(settings: Settings, worker: int = 0) -> EngineOptions:
     )
 
 
-async def build_service(settings: Settings, worker: int) -> Service:
+async def build_service(settings: Settings, worker: int = 0) -> Service:
     options = engine_options(settings, worker)
     pick_engine(settings, options.device.type == "cuda")  # before any download
     pairs = load_pairs(settings.models, options.device, options.dtype, settings.trust_remote_code)
