@@ -3,7 +3,7 @@ name: kvmeld
 
 services:
   kvmeld:
-    build: {context: ., target: cpu}
+    build: {context: .}
     init: true
     restart: unless-stopped
     stop_grace_period: 60s

@@ -1,7 +1,7 @@
 # docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up --build
 services:
   kvmeld:
-    build: {target: gpu}
+    build: {args: {DEVICE: gpu}}
     shm_size: 8gb # vLLM's processes talk through shared memory
     deploy:
       resources:

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import shutil
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from kvmeld.bench.plain import Plain
@@ -95,9 +97,9 @@ def start_embedded(side_layers, **options):
     return EmbeddedEngine(side_layers, engine_options(**options))
 
 
-def start_vllm(side_layers, arguments, **options):
+def start_vllm(side_layers, arguments, speculators=None, **options):
     by_name = {lm.name: arguments for lm in side_layers}
-    return run(VllmEngine.start(side_layers, engine_options(**options), by_name))
+    return run(VllmEngine.start(side_layers, engine_options(**options), by_name, speculators))
 
 
 def make_service(entries, engine=None, dtype=torch.float32, running=64, **options):
@@ -201,6 +203,15 @@ def kvmeld(*arguments):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def noisy_twin(name, folder):
+    """A copy of a model that mostly agrees with it."""
+    shutil.copytree(ROOT / "models" / name, folder, copy_function=shutil.copyfile)
+    weights, noise = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    noisy = {k: w * (1 + 0.03 * torch.randn(w.shape, generator=noise)) for k, w in weights.items()}
+    save_file(noisy, folder / "model.safetensors")
+    return folder
 
 
 def random_entry(folder, method, sharer, receiver, gate=1.0, **settings):

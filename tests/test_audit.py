@@ -128,9 +128,9 @@ def test_every_condition_answers_as_on_plain(audit, monkeypatch, method, sharer,
     ]
     results, run = [], Conditions.run
     monkeypatch.setattr(Conditions, "run", lambda *a: results.append(run(*a)) or results[-1])
-    plan = AuditPlan(data=str(write_rows(audit.folder / "rows.jsonl", rows)), max_draft_tokens=5)
+    data = str(write_rows(audit.folder / "rows.jsonl", rows))
     flags = {"adapter": str(audit.folder / "adapter"), "dtype": "float32", "engine": "embedded"}
-    plain_audit.compare(flags | {"eager": True}, plan)
+    plain_audit.run_audits(flags | {"eager": True}, data, max_draft_tokens=5)
     for ours, plain in zip(*results, strict=True):
         assert ours["confidence"] == pytest.approx(plain["confidence"], abs=1e-4)
         for name in CONDITIONS:

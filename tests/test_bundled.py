@@ -1,6 +1,5 @@
 """The bundled bridge, served over HTTP on its real models."""
 
-import json
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +8,12 @@ from functools import partial
 
 import httpx
 import pytest
-from typer.testing import CliRunner
 
 from kvmeld.bench.local_server import local_server
-from kvmeld.cli.main import app
 from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.references import BUNDLED
 from served import post, serving
-from support import ROOT, user
+from support import user
 
 FACTS = [
     ("The parcel is in locker nine.", "Where is the parcel?", "nine"),
@@ -61,16 +58,6 @@ def test_a_private_fact_reaches_the_answer(engine_name):
     ):
         assert recalled("draft_kv") >= 8
         assert recalled("receiver_only") == 0
-
-
-def test_bench_times_the_same_work_on_both_sides(tmp_path):
-    arguments = ["bench", ROOT / "draft_kv/qwen2_to_qwen3", "--json", tmp_path / "bench.json"]
-    arguments += ["--sharer", ROOT / "models/qwen2", "--receiver", ROOT / "models/qwen3"]
-    arguments += ["--requests=1", "--max-draft-tokens=5", "--dtype=float32"]
-    output = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
-    (result,) = json.loads((tmp_path / "bench.json").read_text())
-    assert result["kvmeld"]["draft_tokens"] == result["plain"]["draft_tokens"] == 5
-    assert f"{result['plain']['total'] / result['kvmeld']['total']:.2f} x" in output
 
 
 TOPICS = (

@@ -2,22 +2,22 @@
 
 import asyncio
 import logging
-import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from kvmeld.engines.embedded.compiled import CompiledDecode
-from kvmeld.engines.embedded.graphs import GraphedDecode
+from kvmeld.engines.embedded.graphs import GraphedSteps
+from kvmeld.engines.embedded.one_token import OneTokenSteps
 from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.scheduler import Scheduler
+from kvmeld.engines.interface import Job, Sampling
+from kvmeld.engines.options import GUESSES
+from kvmeld_kernels import paged
 from support import (
     CASES,
     DEVICE,
     GREEDY,
-    ROOT,
     ask,
     ask_all,
     assert_idle,
@@ -28,6 +28,7 @@ from support import (
     greedy_of,
     make_service,
     model,
+    noisy_twin,
     plain_answer,
     random_entry,
     run,
@@ -72,19 +73,41 @@ def test_every_kind_of_job_survives_preemption(monkeypatch):
     assert any(job.resume is not None for job in preempted)
 
 
-def test_compiled():
-    service = make_service(ENTRIES, compile=True)
+def check_compiled(cases, **options):
+    service = make_service([entry_for(case) for case in cases], compile=True, **options)
     for runner in service.engine.runners.values():
-        assert isinstance(runner.decode, CompiledDecode | GraphedDecode)
-    check_all_together(service)
-    for case in CASES.values():
+        assert isinstance(runner.forward, OneTokenSteps | GraphedSteps)
+        assert all(layer.func.__name__ == "run" for layer in runner.model.layers)
+        runner.model.pool.fill_(torch.nan)
+    check_together(service, cases)
+    for case in cases:
         check_case(case, *ask_all(service, [body_for(case)]))
+
+
+def test_compiled():
+    """On a CPU each model takes half a minute to compile, so this takes two of them."""
+    names = [name for name in CASES if name.startswith(("qwen2_to_qwen3", "same_tokenizer_multi"))]
+    check_compiled([CASES[name] for name in (CASES if DEVICE.type == "cuda" else names)])
+
+
+def test_compiled_with_sliding_windows(tmp_path):
+    entry = random_entry(tmp_path / "own", "draft_kv", *[model("gemma3")] * 2, paced_layers=[1])
+    service, body = make_service([entry], compile=True), GREEDY | {"model": "own"}
+    bodies = [body | {"messages": user("river sea " * count)} for count in (1, 20, 30)]
+    replies = [*ask_all(service, bodies[:2]), *ask_all(service, bodies[2:])]
+    assert [r.tokens for r in replies] == [plain_answer(service, body).tokens for body in bodies]
+
+
+def test_long_rows_are_read_in_tiles(monkeypatch):
+    monkeypatch.setattr(paged, "_TILE_SCORES", 1)
+    monkeypatch.setattr(paged, "_LEAST_TILE_QUERIES", 5)
+    check_all_together(make_service(ENTRIES))
 
 
 def test_a_step_never_has_more_sequences_than_its_largest_graph():
     service = make_service([entry_for(BRIDGED)], max_running=3)
     runner, sizes = service.engine.runners[service.pairs[BRIDGED["name"]].receiver], set()
-    runner.decode = lambda batch: sizes.add(len(batch.ids)) or runner.model.forward(batch)
+    runner.forward = lambda b: sizes.add(len(b.reads[None].table)) or runner.model.forward(b)
     check_together(service, [BRIDGED] * 5)
     assert max(sizes) == 3
 
@@ -117,7 +140,7 @@ def test_a_failed_step_fails_its_requests_only(service, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(next(iter(service.engine.runners.values())), "decode", out_of_memory)
+        patch.setattr(next(iter(service.engine.runners.values())), "forward", out_of_memory)
         ask_all(service, [body_for(BRIDGED)])
     assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)
 
@@ -128,7 +151,7 @@ def test_it_serves_without_a_compiler(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("kvmeld"), "propagate", True)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
         service = make_service([entry_for(BRIDGED)], compile=True)
-    assert "decode uncompiled" in caplog.text
+    assert "run uncompiled" in caplog.text
     assert ask_all(service, [body_for(BRIDGED)])[0].tokens == greedy_of(BRIDGED)
 
 
@@ -155,15 +178,26 @@ def test_idle_pages_are_few_and_the_oldest_go_first():
     assert pages.free == 4 and [pages.share(key) for key in b"abc"] == [*held[:2], None]
 
 
+@pytest.mark.parametrize("wrong_at", [None, 0, 3, 9])
+@pytest.mark.parametrize("sampling", [Sampling(20), Sampling(20, temperature=1, seed=1)])
+def test_expected_tokens_are_checked_in_bulk_and_change_nothing(service, sampling, wrong_at):
+    async def outputs(job):
+        return [output async for output in service.engine.run(job)]
+
+    job = Job(model("qwen3"), [5, 6, 7], sampling)
+    tokens = [output.token for output in run(outputs(job))]
+    expected = [token + (index == wrong_at) for index, token in enumerate(tokens)]
+    checked = run(outputs(replace(job, expected=expected)))
+    assert [output.token for output in checked] == tokens
+    assert sum(o.accepted for o in checked) == {None: 16, 0: 15, 3: 2, 9: 7}[wrong_at]
+
+
 @pytest.mark.parametrize(
     "options", [{"page_size": 1}, {"compile": True}], ids=["pages", "compiled"]
 )
 def test_speculation_changes_no_draft_and_stops_where_it_fails(tmp_path, options):
     """A noisy copy of the sharer guesses well, and the receiver, which is unrelated, badly."""
-    twin = shutil.copytree(ROOT / "models/qwen2", tmp_path / "twin", copy_function=shutil.copyfile)
-    weights, noise = load_file(twin / "model.safetensors"), torch.Generator().manual_seed(0)
-    noisy = {k: w * (1 + 0.03 * torch.randn(w.shape, generator=noise)) for k, w in weights.items()}
-    save_file(noisy, twin / "model.safetensors")
+    twin = noisy_twin("qwen2", tmp_path / "twin")
     entry = random_entry(
         tmp_path / "paced", "draft_kv", model("qwen2"), model("qwen3"), paced_layers=[1]
     )
@@ -185,4 +219,4 @@ def test_speculation_changes_no_draft_and_stops_where_it_fails(tmp_path, options
     good = service.pairs["twin"].receiver
     assert 20 < (work := speculate(good, 1)).accepted < work.guessed
     assert speculate(good, 3).accepted > 20 and speculate(good, 6).guessed < 10
-    assert 0 < speculate(pair.receiver, 1).guessed <= 27
+    assert 0 < speculate(pair.receiver, 1).guessed <= 24 + GUESSES

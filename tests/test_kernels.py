@@ -11,8 +11,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvmeld.engines.embedded.graphs import GraphedDecode
-from kvmeld_kernels import paged, paged_inductor
+from kvmeld.engines.embedded.compiled import compile_layers
+from kvmeld.engines.embedded.graphs import GraphedSteps, Size
+from kvmeld_kernels import aot, linear, paged, paged_inductor
 from kvmeld_kernels.rope import unrotate
 from support import (
     CASES,
@@ -21,9 +22,11 @@ from support import (
     assert_close,
     assert_logits,
     body_for,
+    check_case,
     entry_for,
     greedy_of,
     make_service,
+    model,
 )
 
 pytest.importorskip("triton")
@@ -130,6 +133,17 @@ def test_write_then_read(kernels, shape):
     assert cache.count_nonzero() == 2 * k.numel()
 
 
+def test_the_cuda_compiler_takes_any_size(monkeypatch):
+    """Without a GPU, Inductor writes C++ for the same graphs."""
+    monkeypatch.setattr(aot, "_for_cpu", aot._for_cuda)
+    monkeypatch.setattr(linear, "can_prepack", lambda weight: False)
+    case = CASES["qwen3_to_qwen2_cap"]
+    service = make_service([entry_for(case)])
+    paged_model = service.engine.runners[model("qwen3")].model
+    paged_model.layers = compile_layers(paged_model.decoder)
+    check_case(case, *ask_all(service, [body_for(case)]))
+
+
 def test_kernels_compile_for_hopper():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for_hopper.py")
@@ -170,10 +184,11 @@ def test_cuda_path_rehearsed_on_the_cpu():
     service = make_service([entry_for(case) for case in cases[:2]])
     for runner in service.engine.runners.values():
         runner.model.kernels = IDLE_KERNELS  # the interpreter itself reads on the host
-        runner.decode = GraphedDecode(runner.model, 3, 8, record=without_host_reads)
+        runner.scheduler.step_tokens = 40
+        runner.forward = GraphedSteps(runner.model, 3, 40, 8, record=without_host_reads)
         runner.model.kernels = paged_triton
         runner.model.pool.fill_(torch.nan)
-        del runner.decode.steps[1]  # so that single rows are padded
+        del runner.forward.steps[Size(1, 1)]  # so that single rows are padded
     bodies = [body_for(case) | {"max_tokens": 3, "method": case.get("method")} for case in cases]
     *helped, alone = ask_all(service, bodies)
     for case, reply in zip(cases, helped, strict=False):

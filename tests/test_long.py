@@ -1,11 +1,13 @@
 """Runs that take minutes: a soak, and a Ray cluster. `make test-long` prints their figures."""
 
 import json
+import os
 import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -93,6 +95,7 @@ def test_a_soak_loses_nothing_and_its_memory_stays_flat(tmp_path):
 def test_ray_serves_on_two_nodes_and_survives_losing_one(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     import ray
     from ray import serve
     from ray.cluster_utils import Cluster
@@ -106,7 +109,8 @@ def test_ray_serves_on_two_nodes_and_survives_losing_one(monkeypatch):
     settings = {"models": [entry_for(BRIDGED)], "api_key": "sesame", "engine": "embedded"}
     settings |= {"eager": True, "dtype": "float32", "kv_cache_memory": "256MiB"}
     try:
-        ray.init(cluster.address, _node_ip_address="127.0.0.1")
+        hook = {"worker_process_setup_hook": "ray_on_loopback.set_up"}
+        ray.init(cluster.address, _node_ip_address="127.0.0.1", runtime_env=hook)
         serve.start(http_options={"host": "127.0.0.1", "port": 18765})
         serve.run(
             build(

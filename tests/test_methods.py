@@ -237,15 +237,21 @@ OPEN = '\n<tool_call>\n{"name": "open", "arguments": {"door": "red"}}\n</tool_ca
         (f"So{OPEN[:-16]}", None, 0),
         (f"So{OPEN.replace('open', 'rm')} then", None, 0),
         ("<tool_call>[1]</tool_call>", None, 0),
+        (f"So{OPEN} and{OPEN[:-16]}", f"So and{OPEN[:-16]}", 1),
     ],
 )
+@pytest.mark.parametrize("size", [1, 9, 60])
 def test_calls_are_read_from_a_stream_and_broken_ones_stay_text(
-    service, with_tools, text, content, calls
+    service, with_tools, text, content, calls, size
 ):
     request = ChatRequest.model_validate({"messages": user("x"), "tools": TOOLS})
     reader = CallReader(service.pairs["bare"].receiver, request)
     pieces, found = zip(
-        *(reader.push(c, i == len(text)) for i, c in enumerate(text, 1)), strict=True
+        *(
+            reader.push(text[i : i + size], i + size >= len(text))
+            for i in range(0, len(text), size)
+        ),
+        strict=True,
     )
     assert "".join(pieces) == (content or text)
     assert [call for some in found for call in some] == [("open", '{"door": "red"}')] * calls

@@ -16,20 +16,28 @@ from kvmeld.engines.vllm.engine import VllmEngine
 from kvmeld.engines.vllm.instructions import PAGE_SIZE, Region
 from kvmeld.engines.vllm.memory import share_out
 from kvmeld.engines.vllm.self_check import self_check
+from kvmeld.events import RequestError
 from kvmeld.settings import load_settings
 from kvmeld.workers import build
 from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.models import download_model, open_model
 from kvmeld_kernels.paged import read_kv
 from support import (
     CASES,
+    GREEDY,
+    ask_all,
+    assert_close,
     check_together,
     engine_options,
     entry_for,
     make_service,
     model,
+    noisy_twin,
+    plain_answer,
     random_entry,
     run,
     start_vllm,
+    user,
 )
 
 
@@ -68,6 +76,28 @@ def test_compiled_with_async_scheduling(monkeypatch):
     monkeypatch.setattr(arguments, "engine_config", config_with_async_scheduling)
     ran = check_cases_on(["qwen2", "qwen3"], {}, compile=True)
     assert {"qwen3_to_qwen2_eos", "same_tokenizer_answer_prefix"} <= ran
+
+
+@pytest.mark.vllm
+def test_speculation_changes_neither_drafts_nor_their_kv(tmp_path):
+    sharer, receiver = model("qwen2"), model("qwen3")
+    twin = open_model(download_model(str(noisy_twin("qwen2", tmp_path / "twin"))))
+    entry = random_entry(tmp_path / "own", "draft_kv", sharer, receiver, paced_layers=[1])
+    layers = {sharer: [], receiver: range(receiver.shape.layers)}
+    with closing(start_vllm(layers, {}, {sharer: twin}, step_tokens=64)) as engine:
+        service, body = make_service([entry], engine), GREEDY | {"model": "own"}
+        texts = "river", "old bank " * 30, "key", "sea", "a", "b"
+        bodies = [body | {"messages": user(t), "max_draft_tokens": 41 + len(t) % 5} for t in texts]
+        replies = [*ask_all(service, bodies[:1]), *ask_all(service, bodies[1:])]
+        for body, reply in zip(bodies, replies, strict=True):
+            plain = plain_answer(service, body)
+            assert (reply.done.draft_ids, reply.tokens) == (plain.draft, plain.tokens)
+            assert_close(reply.first, plain.first)
+        assert 15 < (work := replies[0].done.work["sharer"]).accepted < work.guessed
+        stops = CASES["qwen2_to_qwen3_private_eos"]
+        check_together(make_service([entry_for(stops)], engine), [stops])
+        with pytest.raises(RequestError, match=r"min_p .* --no-speculation"):
+            ask_all(service, [body | {"method": "sharer_only", "min_p": 0.1}])
 
 
 @pytest.mark.vllm
@@ -152,7 +182,10 @@ def test_one_budget_covers_every_rank(given_bytes):
     given = {model("llama"): {"tensor_parallel_size": 2}, model("qwen3"): {"device_ids": [1]}}
     options = EngineOptions(torch.device("cuda", 0), torch.float32, given_bytes)
     free = [40 * 2**30, 20 * 2**30]
-    kept, allowances = share_out(given, options, free.__getitem__)
+    kept, allowances = share_out(
+        given, options, {lm: model("qwen2") for lm in given}, free.__getitem__
+    )
+    assert [allowance.speculator for allowance in allowances.values()] == [None, model("qwen2")]
     used = [kept, 0]
     for lm, allowance in allowances.items():
         heads = max(lm.shape.heads // len(allowance.devices), 1)

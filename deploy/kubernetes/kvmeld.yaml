@@ -1,4 +1,4 @@
-# Build the Dockerfile's gpu target, push it, and name it under `image`. Then:
+# Build the Dockerfile with DEVICE=gpu, push it, and name it under `image`. Then:
 #   kubectl create secret generic kvmeld --from-literal=api-key="$(openssl rand -hex 32)"
 #   kubectl apply -f deploy/kubernetes
 apiVersion: apps/v1

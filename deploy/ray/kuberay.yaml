@@ -1,4 +1,4 @@
-# For the KubeRay operator. The image is the Dockerfile's gpu target, with `ray[serve]` added.
+# For the KubeRay operator. The image is the Dockerfile's for DEVICE=gpu, with `ray[serve]` added.
 # The secret is made as in ../kubernetes/kvmeld.yaml.
 apiVersion: ray.io/v1
 kind: RayService

@@ -1,6 +1,7 @@
-"""Ahead-of-time compilation for the CPU, cached on disk under a digest of the graph.
+"""Ahead-of-time compilation with Inductor: to C++ for a CPU, and to Triton for CUDA.
 
 The result has no guards and fits any size along its varying axes, so nothing can compile later.
+It is cached on disk, for a CPU under a digest of the graph.
 """
 
 import hashlib
@@ -12,12 +13,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from kvmeld_kernels import linear
 from kvmeld_kernels.folders import cache_home
 
 Function = Callable[[list[Tensor]], list[Tensor]]
 
+TYPICAL_ROWS = 4
+
+_CPU = torch.device("cpu")
 _OPTIONS = {"assert_indirect_indexing": False, "cpp.dynamic_threads": True}
 
 
@@ -42,20 +47,31 @@ class _Module(nn.Module):
         return self.function(inputs)
 
 
-def compile_function(function: Function, inputs: Sequence[Input]) -> Function:
-    """`function` must take every tensor that it uses as an input. Calls empty their list."""
+def compile_function(
+    function: Function, inputs: Sequence[Input], device: torch.device = _CPU
+) -> Function:
+    """`function` must take every tensor that it uses as an input. Calls may empty their list."""
     try:
         with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-            path = _build(function, inputs)
-        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run
+            examples = [torch.empty(shape, dtype=kind, device=device) for kind, shape, _ in inputs]
+            dynamic = [dict.fromkeys(each.varies, torch.export.Dim.DYNAMIC) for each in inputs]
+            program = torch.export.export(_Module(function), (examples,), dynamic_shapes=(dynamic,))
+            return _for_cpu(program, inputs) if device.type == "cpu" else _for_cuda(program, inputs)
     except Exception as error:
-        raise CompileError(str(error).strip().partition("\n")[0]) from error
+        raise CompileError(
+            f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+        ) from error
 
 
-def _build(function: Function, inputs: Sequence[Input]) -> Path:
-    examples = [torch.empty(shape, dtype=dtype) for dtype, shape, _ in inputs]
-    dynamic = [dict.fromkeys(each.varies, torch.export.Dim.DYNAMIC) for each in inputs]
-    program = torch.export.export(_Module(function), (examples,), dynamic_shapes=(dynamic,))
+def _for_cuda(program: ExportedProgram, inputs: Sequence[Input]) -> Function:
+    """Its launches stay in Python, which needs no CUDA toolkit. A CUDA graph hides their cost."""
+    graph = program.graph_module
+    fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    compiled = torch._inductor.standalone_compile(graph, fakes, dynamic_shapes="from_graph")
+    return lambda tensors: compiled(*tensors)
+
+
+def _for_cpu(program: ExportedProgram, inputs: Sequence[Input]) -> Function:
     processor = sorted(torch.cpu.get_capabilities().items())
     key = repr((program.graph_module.code, inputs, _OPTIONS, torch.__version__, processor))
     root = cache_home()
@@ -68,4 +84,4 @@ def _build(function: Function, inputs: Sequence[Input]) -> Path:
                 program, package_path=f"{scratch}/code.pt2", inductor_configs=dict(_OPTIONS)
             )
             Path(built).replace(path)
-    return path
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 _SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
@@ -30,6 +31,25 @@ def teach_inductor() -> None:
     @lowering.register_lowering(packed_linear, type_promotion_kind=None)
     def lower(x: Any, weight: Any, bias: Any) -> Any:
         return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(x, weight, bias, "none", [], ""))
+
+
+class RowProducts(TorchFunctionMode):
+    """Traces linear layers as sums, which Inductor fuses. For one row, they outrun oneDNN."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function not in (packed_linear, F.linear):
+            return function(*args, **kwargs or {})
+        x, weight, bias = args
+        sums = (stored(x.float())[..., None, :] * weight.float()).sum(-1)
+        return (sums if bias is None else sums + bias).to(x.dtype)
+
+
+def stored(x: Tensor) -> Tensor:
+    """Make Inductor compute `x` once, where it would inline it into a loop that rereads it."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
 
 
 def can_prepack(weight: Tensor) -> bool:

@@ -1,6 +1,6 @@
-"""Paged attention for one query a row, written for Inductor to fuse on the CPU.
+"""Paged attention for a few queries a row, written for Inductor to fuse on the CPU.
 
-Each (row, page) pair is one item of work, so rows of different lengths cost no padding, and the
+Each (query, page) pair is one item of work, so rows of different lengths cost no padding, and the
 fused loops read the pages where they lie. Run uncompiled, this materialises every product.
 """
 
@@ -11,20 +11,17 @@ import torch
 from torch import Tensor
 
 from kvmeld_kernels import aot
+from kvmeld_kernels.linear import stored
 from kvmeld_kernels.paged import Reads
 from kvmeld_kernels.paged import write_kv as write_kv
 from kvmeld_kernels.rope import Rope, unrotate
 
-TYPICAL_ROWS = 4
-
 
 class Items(NamedTuple):
-    """Item 0 reads nothing, and pads `of_row`."""
-
     page: Tensor  # [items]
-    row: Tensor  # [items]
+    query: Tensor  # [items]
     visible: Tensor  # [items, page_size]
-    of_row: Tensor  # [rows, most items in a row]
+    of_query: Tensor  # [queries, most items of one]
 
 
 def cache_input(cache: Tensor) -> aot.Input:
@@ -34,43 +31,45 @@ def cache_input(cache: Tensor) -> aot.Input:
 def item_inputs(page_size: int) -> list[aot.Input]:
     vector = aot.Input(torch.long, (50,), (0,))
     visible = aot.Input(torch.bool, (50, page_size), (0,))
-    return [vector, vector, visible, aot.Input(torch.long, (TYPICAL_ROWS, 13), (0, 1))]
+    return [vector, vector, visible, aot.Input(torch.long, (aot.TYPICAL_ROWS, 13), (0, 1))]
+
+
+def one_query_items(page_size: int, pages: Tensor, first: Tensor, last: Tensor) -> Items:
+    """For compiled code to make. `pages` begin with the one that holds the entry `first`."""
+    index = torch.arange(pages.shape[0])
+    entries = (first // page_size + index)[:, None] * page_size + torch.arange(page_size)
+    return Items(pages, index * 0, (entries >= first) & (entries < last), index[None])
 
 
 def list_items(reads: Reads) -> Items:
-    table, size = reads.table.numpy(), reads.page_size
-    first, last = reads.first.numpy()[:, None], reads.last.numpy()[:, None]
+    """Item 0 reads nothing, and pads `of_query`."""
+    table, size = reads.table.numpy().repeat(np.diff(reads.starts.numpy()), 0), reads.page_size
+    first, last = (edge.numpy()[: len(table), None] for edge in (reads.first, reads.last))
     page_starts = np.arange(table.shape[1]) * size
     used = (page_starts + size > first) & (page_starts < last)
     row, column = (np.concatenate([[0], index]) for index in used.nonzero())
     entries = column[:, None] * size + np.arange(size)
     visible = (entries >= first[row]) & (entries < last[row])
     visible[0] = False
-    of_row = used.cumsum().reshape(used.shape) * used
-    return Items(*map(torch.from_numpy, (table[row, column], row, visible, of_row)))
+    of_query = used.cumsum().reshape(used.shape) * used
+    return Items(*map(torch.from_numpy, (table[row, column], row, visible, of_query)))
 
 
-def _stored(x: Tensor) -> Tensor:
-    """Make Inductor compute `x` once, where it would inline it into the loop over every key."""
-    x = x.contiguous()
-    return x.as_strided(x.shape, x.stride())
-
-
-def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float | Tensor) -> Tensor:
     # Axes: item, KV head, query head in its group, slot in the page, head_dim.
     k, v = (cache[items.page, half].float()[:, :, None] for half in (0, 1))
-    grouped = _stored(q.float().unflatten(1, (cache.shape[2], -1)))[items.row][:, :, :, None]
+    grouped = stored(q.float().unflatten(1, (cache.shape[2], -1)))[items.query][:, :, :, None]
     visible = items.visible[:, None, None]
     scores = torch.where(visible, (grouped * k).sum(-1) * scale, -1e30)
     top = scores.amax(-1)
     weights = torch.where(visible, (scores - top[..., None]).exp(), 0.0)
     # Masking `v` by `visible` instead would make Inductor vectorise the strided axis.
     partial = (weights[..., None] * torch.where(v.abs() < torch.inf, v, 0.0)).sum(3)
-    # Merge each row's pages, as flash decoding does.
-    tops = top[items.of_row]
+    # Merge each query's pages, as flash decoding does.
+    tops = top[items.of_query]
     shares = (tops - tops.amax(1, keepdim=True)).exp()
-    total = (weights.sum(-1)[items.of_row] * shares).sum(1).clamp(min=1e-30)
-    out = (partial[items.of_row] * shares[..., None]).sum(1) / total[..., None]
+    total = (weights.sum(-1)[items.of_query] * shares).sum(1).clamp(min=1e-30)
+    out = (partial[items.of_query] * shares[..., None]).sum(1) / total[..., None]
     return out.flatten(1, 2).to(q.dtype)
 
 

@@ -39,7 +39,7 @@ def count_updates(stage: Stage, examples: int) -> int:
 def schedule(recipe: Recipe, name: str, pools: dict[str, Pool]) -> Iterator[Update]:
     stage, rng = recipe.stages[name], random.Random(f"{recipe.seed} {name}")
     count, own = count_updates(stage, len(pools[name].taught)), 0
-    replays = cycle([other for other in stage.replay or () if other in pools] or list(pools)[:1])
+    replays = cycle(stage.replayed(pools))
     batches = {
         other: _batches(
             pool.taught,

@@ -1,6 +1,6 @@
 """A training run, as data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -96,6 +96,10 @@ class Stage(Strict):
     numbers: Share = 0  # of those
     in_context: Share = 0  # of rows, reconstructed under their own prompt
     unpaced: Share = 0  # of rows, taught with the paced layers shut
+
+    def replayed(self, present: Collection[str]) -> list[str]:
+        """Of the stages that have examples, those that this one replays."""
+        return [name for name in self.replay or () if name in present] or list(present)[:1]
 
 
 class Recipe(Strict):

@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
@@ -14,6 +14,16 @@ from kvmeld_adapters.errors import InputError
 class LocalServer(NamedTuple):
     url: str
     process: subprocess.Popen[str]
+
+
+def serve_arguments(flags: Mapping[str, object]) -> list[str]:
+    """Settings as `kvmeld serve` takes them."""
+
+    def argument(name: str, value: object) -> str:
+        flag = f"--{name.replace('_', '-')}"
+        return str(value) if name == "adapter" else flag if value is True else f"{flag}={value}"
+
+    return [argument(name, value) for name, value in flags.items() if value]
 
 
 @contextmanager

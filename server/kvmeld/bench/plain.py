@@ -34,7 +34,7 @@ _CACHE = "cache" if "cache" in signature(LlamaForCausalLM.forward).parameters el
 class Answer(NamedTuple):
     tokens: list[int]  # greedy
     first: Tensor  # log-probabilities for the first token
-    first_token_at: float  # by `time.perf_counter`
+    moments: list[float]  # of each token, by `time.perf_counter`
     draft: list[int]
     logprobs: list[float]  # of `tokens`, if the control asked
 
@@ -121,9 +121,10 @@ class Plain:
     ) -> Answer:
         cache = DynamicCache() if cache is None else cache
         logits = self._forward(model, ids, cache, mask)
-        answer = Answer([], logits.float().log_softmax(-1), time.perf_counter(), [], [])
+        answer = Answer([], logits.float().log_softmax(-1), [], [], [])
         while True:
             answer.tokens.append(token := int(adjust(answer.tokens, logits).argmax()))
+            answer.moments.append(time.perf_counter())
             if scored:
                 answer.logprobs.append(float(logits.float().log_softmax(-1)[token]))
             if len(answer.tokens) == count or token in stops:

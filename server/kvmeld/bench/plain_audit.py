@@ -47,9 +47,10 @@ class PlainBackend:
         return answers
 
 
-def compare(flags: dict[str, str], plan: AuditPlan) -> dict[str, Any]:
+def run_audits(flags: dict[str, Any], data: str, max_draft_tokens: int) -> dict[str, float]:
     """Each starts with no cached draft, and its time includes loading the models."""
-    settings, rows = load_settings(None, **flags), [load_rows(data) for data in plan.data]
+    plan = AuditPlan(data=[data], limit=16, max_draft_tokens=max_draft_tokens)
+    settings, rows = load_settings(None, **flags), [load_rows(data)]
     options = engine_options(settings)
 
     def on_plain(place: Workplace) -> dict[str, Any]:
@@ -60,22 +61,17 @@ def compare(flags: dict[str, str], plan: AuditPlan) -> dict[str, Any]:
             adapter_only = AdapterOnly(pair.bridge.adapter, pair.receiver, decoder, batch_tokens=1)
         return audit(pair, plan, rows, backend, adapter_only, options.dtype, place)
 
-    result: dict[str, Any] = {}
+    seconds, scores = {}, {}
     for name, run in (
         ("kvmeld", lambda p: audit_served(settings, plan, rows, p)),
         ("plain", on_plain),
     ):
         with tempfile.TemporaryDirectory() as scratch:
             cache, meter = DiskCache(Path(scratch, "cache"), 2**40), Meter(Progress(disable=True))
-            began, report = (
-                time.perf_counter(),
-                run(Workplace(Path(scratch, "out"), cache, meter, "")),
-            )
-            scores = [dataset["scores"] for dataset in report["datasets"]]
-            result[name] = {"seconds": time.perf_counter() - began, "scores": scores}
-    return result | {"speedup": result["plain"]["seconds"] / result["kvmeld"]["seconds"]}
-
-
-def table(result: dict[str, Any]) -> str:
-    lines = [f"{name:8}{result[name]['seconds']:>10.1f} s" for name in ("plain", "kvmeld")]
-    return "\n".join(["audit", *lines, f"{'speed-up':8}{result['speedup']:>10.2f} x"])
+            began = time.perf_counter()
+            report = run(Workplace(Path(scratch, "out"), cache, meter, ""))
+            seconds[f"seconds on {name}"] = time.perf_counter() - began
+            scores[name] = report["datasets"][0]["scores"]
+    ours, plain = seconds.values()
+    apart = max(abs(score - scores["plain"][key]) for key, score in scores["kvmeld"].items())
+    return seconds | {"times as fast": plain / ours, "points between their scores, at most": apart}

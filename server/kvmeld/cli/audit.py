@@ -1,18 +1,16 @@
 """`kvmeld audit`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Context, Exit, Option
 
 from kvmeld.cli import options
+from kvmeld.environment import bound_kernel_caches
 from kvmeld.settings import Dtype, EngineName, load_settings
 from kvmeld_adapters.errors import InputError
 
 _BELOW_THRESHOLD = 3  # 1 is an error, and 2 a mistyped command
-# oneDNN keeps a kernel for each size of batch, and would grow by 600 MB before dropping any.
-_KERNEL_CACHES = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"
 
 
 def audit(
@@ -45,8 +43,7 @@ def audit(
     cache_size: options.CacheSize = options.CACHE_SIZE,
 ) -> None:
     """Find out whether the receiver really uses the message. Repeat the command to resume."""
-    for name in _KERNEL_CACHES:
-        os.environ.setdefault(name, "128")
+    bound_kernel_caches()
 
     from kvmeld.audit.plan import AuditPlan
     from kvmeld_adapters.data.load import load_rows

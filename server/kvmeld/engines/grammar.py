@@ -2,15 +2,17 @@
 
 import json
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
+
+if TYPE_CHECKING:  # the engines run without it, until a request has a schema or log-probabilities
+    from llguidance import LLTokenizer
 
 # A model that has lost its way would otherwise fill its answer with spaces. In llguidance
 # 1.7, which vLLM pins, the pattern may repeat, so only `max_tokens` stops that.
@@ -18,8 +20,10 @@ _OPTIONS = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}"}}
 
 
 @cache
-def vocabulary(model: LanguageModel) -> LLTokenizer:
+def vocabulary(model: LanguageModel) -> "LLTokenizer":
     """Every token's bytes. The first call takes up to a second."""
+    from llguidance import LLTokenizer
+
     size = max(model.config.vocab_size, len(model.tokenizer.hf))
     return LLTokenizer(model.tokenizer.backend.to_str(), size, sorted(model.end_ids))
 
@@ -39,6 +43,8 @@ class Constraint:
     """One answer's place in its schema."""
 
     def __init__(self, model: LanguageModel, schema: str) -> None:
+        from llguidance import LLMatcher
+
         try:
             grammar = LLMatcher.grammar_from_json_schema(schema)
         except ValueError as error:

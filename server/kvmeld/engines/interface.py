@@ -41,6 +41,12 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature < 1e-5 or self.top_p == 0
 
+    @property
+    def is_argmax(self) -> bool:
+        """Whether it takes the model's own likeliest token."""
+        penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty
+        return self.greedy and not (any(penalties) or self.logit_bias or self.schema)
+
     def finish(self, token: int, count: int) -> Finish | None:
         """Why sampling ends with `token`, the job's `count`-th, if it does."""
         if token in self.stop_ids:
@@ -69,6 +75,7 @@ class Job:
     top: int | None = None  # or how many of the likeliest tokens' do
     scope: str = ""  # cached prefixes are shared only among jobs of one scope
     speculator: LanguageModel | None = None  # may guess ahead for a plain, greedy job
+    expected: Sequence[int] = ()  # what it will probably write, for an engine to check in bulk
 
     @property
     def depth(self) -> int:
@@ -92,7 +99,7 @@ class Output(NamedTuple):
     queued: float = 0.0  # seconds spent waiting for pages since the previous output
     cached: int = 0  # with the first: prompt tokens that were found in the prefix cache
     guessed: int = 0  # tokens that a speculator offered since the previous output
-    accepted: bool = False  # this token was one
+    accepted: int = 0  # and those that were right
 
     @property
     def logprob(self) -> float:
@@ -111,6 +118,9 @@ class Engine(Protocol):
 
     def capacity(self, model: LanguageModel) -> int:
         """The most tokens, side memory included, for which one job on `model` can get pages."""
+
+    def objection(self, model: LanguageModel, sampling: Sampling) -> str | None:
+        """Why it cannot sample from `model` like that, if it cannot."""
 
     def usage(self) -> float:
         """The share of KV memory in use, in the fullest pool or the arena."""

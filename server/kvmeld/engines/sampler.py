@@ -23,6 +23,8 @@ class Row(NamedTuple):
 
 
 def sample(logits: Tensor, rows: Sequence[Row]) -> list[int]:
+    if logits.is_cpu and all(row.sampling.is_argmax for row in rows):  # NumPy's is vectorised
+        return logits.float().numpy().argmax(-1).tolist()
     logits = logits.to(torch.float32, copy=True)
     random_rows: dict[int, Sampling] = {}
     for index, row in enumerate(rows):

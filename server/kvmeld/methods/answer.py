@@ -1,6 +1,5 @@
 """Running the job that answers: once for each choice, from tokens to deltas."""
 
-import asyncio
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -10,18 +9,13 @@ from kvmeld.events import Candidate, Delta
 from kvmeld.methods.text import TextStream
 from kvmeld.methods.tools import CallReader
 from kvmeld.methods.turn import Turn
+from kvmeld.tasks import all_or_first_error
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 async def write_answers(turn: Turn, job: Job) -> None:
-    try:
-        async with asyncio.TaskGroup() as group:
-            for choice in range(1, turn.request.n):
-                group.create_task(_write(turn, job, choice))
-            await _write(turn, job, 0)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    await all_or_first_error(_write(turn, job, choice) for choice in range(turn.request.n))
 
 
 async def _write(turn: Turn, job: Job, choice: int) -> None:

@@ -58,33 +58,45 @@ async def follow_plan(turn: Turn, plan: Plan, donors: list[Plan]) -> Job:
             for link in links
         )
     )
-    shared = [[await _share(turn, link, plan, source) for source in sources] for link in links]
+    owner, reusable = (turn.control.scope, turn.pair.name), not (turn.pair.aligner or donors)
+    ids = plan.receiver.ids[: sections[0].end] if sections and reusable else []
+    parts = turn.prefixes.find(owner, ids[:-1])
+    done = sum(part.shape[2] for part in parts)
+    shared = [[await _share(turn, link, plan, each, done) for each in sources] for link in links]
 
     # A section attends to its own unfused KV, and to the fused KV of those before it.
     kv = None
     for index, (start, end, _) in enumerate(sections):
-        job = _prefill(receiver, plan.receiver, end, list(range(depth)), kv)
-        fresh = (await collect(turn.run(job, "receiver_prefill"))).kv
-        kv = fresh if kv is None else torch.cat([kv, fresh], dim=2)
-        for low in range(0, end - start, _FUSION_TOKENS):
+        job = _prefill(receiver, plan.receiver, done, end, list(range(depth)))
+        parts.append((await collect(turn.run(replace(job, resume=kv), "receiver_prefill"))).kv)
+        section = parts[-1][:, :, max(start - done, 0) :]
+        for low in range(0, section.shape[2], _FUSION_TOKENS):
             span = slice(low, low + _FUSION_TOKENS)
-            sent = [[parts[index][:, :, span] for parts in each] for each in shared]
-            _fuse(links, sent, kv[:, :, start:end][:, :, span], turn.pair.parallel)
+            sent = [[source[index][:, :, span] for source in each] for each in shared]
+            _fuse(links, sent, section[:, :, span], turn.pair.parallel)
             turn.lap("transfer")
             await asyncio.sleep(0)
+        kv = torch.cat(parts, dim=2) if parts[1:] else parts[0]
+        parts, done = [kv], end
+    if kv is not None:
+        turn.prefixes.keep(owner, ids, kv)
+        turn.lap("transfer")
     return replace(answer, resume=kv)
 
 
-async def _share(turn: Turn, link: Link[Fuser], plan: Plan, source: Plan) -> list[Tensor]:
-    job = _prefill(link.sharer, source.sharer, source.sharer_end, link.adapter.sharer_layers)
-    return plan.sections_of((await collect(turn.run(job, "sharer_prefill"))).kv, source)
+async def _share(
+    turn: Turn, link: Link[Fuser], plan: Plan, source: Plan, done: int
+) -> list[Tensor]:
+    """What each section fuses, less the `done` tokens that an earlier request fused."""
+    job = _prefill(link.sharer, source.sharer, done, source.sharer_end, link.adapter.sharer_layers)
+    kv = (await collect(turn.run(job, "sharer_prefill"))).kv
+    return [kv] if done else plan.sections_of(kv, source)
 
 
-def _prefill(
-    model: LanguageModel, tokens: Tokens, end: int, layers: list[int], resume: Tensor | None = None
-) -> Job:
-    capture = Capture(layers, 0 if resume is None else resume.shape[2])
-    return Job(model, tokens.ids[:end], None, tokens.positions[:end], resume, capture=capture)
+def _prefill(model: LanguageModel, tokens: Tokens, start: int, end: int, layers: list[int]) -> Job:
+    return Job(
+        model, tokens.ids[:end], None, tokens.positions[:end], capture=Capture(layers, start)
+    )
 
 
 @torch.inference_mode()

@@ -33,7 +33,8 @@ async def draft_kv(turn: Turn) -> Job:
     if kv.shape[2]:  # with an empty draft, the receiver answers alone
         prefix = len(receiver.tokenizer.encode(request.prefix).ids)
         opening = _json_start(sharer, draft) if turn.schema else 0
-        answer = replace(answer, side=bridge.side_memory(bridge(kv), draft, ids, prefix, opening))
+        side = bridge.side_memory(bridge(kv), draft, ids, prefix, opening)
+        answer = replace(answer, side=side, expected=draft[prefix:] if turn.pair.speculator else ())
         turn.lap("transfer")
     return answer
 

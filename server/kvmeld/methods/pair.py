@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import torch
 
@@ -68,6 +68,10 @@ class Pair:
     def temperature(self) -> float | None:
         links = [self.bridge] if self.bridge else self.fusers
         return links[0].adapter.config.temperature if links else None
+
+    def for_serving(self) -> Self:
+        fusers = [replace(link, adapter=link.adapter.for_serving()) for link in self.fusers]
+        return replace(self, fusers=fusers)
 
     def sharer_conversation(self, request: ChatRequest) -> Messages:
         if not request.sharer_messages:

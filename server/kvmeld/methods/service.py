@@ -11,6 +11,7 @@ from kvmeld.methods.alone import receiver_only, sharer_only
 from kvmeld.methods.answer import write_answers
 from kvmeld.methods.c2c import c2c
 from kvmeld.methods.draft_kv import draft_kv
+from kvmeld.methods.fused_prefixes import FusedPrefixes
 from kvmeld.methods.pair import Pair
 from kvmeld.methods.route import route
 from kvmeld.methods.screening import is_costly, screen
@@ -32,7 +33,8 @@ METHODS: dict[Method, Callable[[Turn], Awaitable[Job]]] = {
 
 class Service:
     def __init__(self, pairs: list[Pair], engine: Engine, max_running: int) -> None:
-        self.pairs, self.engine = {pair.name: pair for pair in pairs}, engine
+        self.pairs, self.engine = {pair.name: pair.for_serving() for pair in pairs}, engine
+        self._prefixes = FusedPrefixes(engine.arena)
         self._turns, self._accepted, self._waiting = Budget(max_running), 0, 0
 
     def models(self) -> list[ModelInfo]:
@@ -73,9 +75,19 @@ class Service:
                         await held.enter_async_context(budget.hold(amount))
                 finally:
                     self._waiting -= 1
+                self._prefixes.trim()
                 emit(Started())
 
-            turn = Turn(request, pair, method, self.engine, enter, emit, control or Control())
+            turn = Turn(
+                request,
+                pair,
+                method,
+                self.engine,
+                self._prefixes,
+                enter,
+                emit,
+                control or Control(),
+            )
             if is_costly(request):
                 await asyncio.to_thread(screen, turn)
             await write_answers(turn, job := await METHODS[method](turn))

@@ -53,6 +53,11 @@ class CallReader:
         self._given_up = False
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        """A character at a time, so that `_unread` holds nothing past the end of a call."""
+        parts = [self._push(character, False) for character in text] + [self._push("", last)]
+        return "".join(part for part, _ in parts), [call for _, calls in parts for call in calls]
+
+    def _push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         self._unread += text
         try:
             if not self._given_up:

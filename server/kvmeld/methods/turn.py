@@ -17,6 +17,7 @@ from kvmeld.engines.interface import Engine, Job, Output, Sampling
 from kvmeld.events import Done, Drafted, Event, RequestError, Work
 from kvmeld.methods.clock import Clock
 from kvmeld.methods.drafts import collect_draft, no_message
+from kvmeld.methods.fused_prefixes import FusedPrefixes
 from kvmeld.methods.pair import Pair
 from kvmeld.methods.text import TextStream
 from kvmeld.methods.tools import check_tools
@@ -50,12 +51,13 @@ class Turn:
         pair: Pair,
         method: Method,
         engine: Engine,
+        prefixes: FusedPrefixes,
         enter: Callable[[int], Awaitable[None]],
         emit: Callable[[Event], None],
         control: Control,
     ) -> None:
         self.request, self.pair, self.engine, self._enter = request, pair, engine, enter
-        self.method, self.control, self.emit = method, control, emit
+        self.method, self.control, self.emit, self.prefixes = method, control, emit, prefixes
         self.adapters: list[str] = []
         self.confidence: float | None = None
         self.schema: str | None = None  # once it has been checked
@@ -131,6 +133,8 @@ class Turn:
             schema=self.schema,
             seed=request.seed,
         )
+        if reason := self.engine.objection(model, sampling):
+            raise RequestError(reason)
         top = request.top_logprobs if request.logprobs or self.control.scored else None
         return Job(model, ids, sampling, positions, score=self.control.score, top=top)
 

@@ -63,7 +63,11 @@ async def start_service(settings: Settings, options: EngineOptions, pairs: list[
     engine: Engine
     if name == "vllm":
         _check_alignments(pairs)
-        engine = await VllmEngine.start(layers, options, settings.vllm)
+        receivers = {pair.receiver for pair in pairs}  # a speculator cannot follow resumed KV
+        speculators = {
+            p.sharer: p.speculator for p in pairs if p.speculator and p.sharer not in receivers
+        }
+        engine = await VllmEngine.start(layers, options, settings.vllm, speculators)
     else:
         engine = EmbeddedEngine(layers, options)
     for model in layers:

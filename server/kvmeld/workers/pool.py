@@ -10,6 +10,7 @@ from itertools import count
 from kvmeld.events import Accepted, Done, Event, Load, ModelInfo, RequestError, Started
 from kvmeld.request import ChatRequest
 from kvmeld.settings import Settings
+from kvmeld.tasks import all_or_first_error
 from kvmeld.workers.handle import Worker, WorkerStoppedError
 from kvmeld_adapters.errors import InputError
 
@@ -55,11 +56,7 @@ class Pool:
     async def run(self) -> None:
         """Keep the workers running until cancelled. Raises if one cannot start the first time."""
         try:
-            async with asyncio.TaskGroup() as group:
-                for worker in self.workers:
-                    group.create_task(self._supervise(worker))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            await all_or_first_error(map(self._supervise, self.workers))
         finally:
             self.end_all()
 

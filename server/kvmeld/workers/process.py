@@ -16,6 +16,7 @@ import traceback
 from functools import partial
 
 from kvmeld.console import show_logs
+from kvmeld.environment import bound_kernel_caches
 from kvmeld.events import RequestError
 from kvmeld.methods.service import Service
 from kvmeld.methods.turn import Control
@@ -81,5 +82,6 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
+    bound_kernel_caches()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -72,12 +72,13 @@ class Prepared:
 
     def vocabulary(self) -> list[Ask]:
         """Every token, for the warm start of paced layers."""
-        needed = self.bridge.paced_layers and self._recipe.bridge.warm_start
+        recipe = self._recipe
+        needed = self.bridge.paced_layers and recipe.bridge.warm_start and not recipe.start_from
         size = min(len(model.tokenizer.hf) for model in self._models) if needed else 0
         return [Ask((), tuple(run)) for run in chunks(range(size), _VOCABULARY_RUN)]
 
     def _pacing(self, stage: Stage) -> Pool:
-        names = [name for name in stage.replay or () if name in self.pools] or list(self.pools)[:1]
+        names = stage.replayed(self.pools)
         setup = Setup(paced_only=True)
         taught, held_out = (
             [e._replace(setup=setup) for name in names for e in self.pools[name][part]]

@@ -1,20 +1,18 @@
-"""One step's chunks as tensors, and what the attention hook does with them."""
+"""One step's chunks as tensors, on the host."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kvmeld.engines.embedded.pages import SCRATCH_PAGE
 from kvmeld.engines.embedded.scheduler import Chunk
-from kvmeld_kernels.hook import Decoder, call_layer
 from kvmeld_kernels.paged import Reads
-from kvmeld_kernels.rope import Rope
 
 
 class Batch(NamedTuple):
@@ -26,34 +24,35 @@ class Batch(NamedTuple):
     side: dict[int, Reads]  # by layer; empty if no chunk has a side memory
     depth: int  # no chunk needs a layer past these
 
+    def to(self, device: torch.device) -> "Batch":
+        if self.ids.device == device:
+            return self
+        moved = cache(lambda reads: reads.to(device))
+        ids, positions, slots, keep = (vector.to(device) for vector in self[:4])
+        reads = {window: moved(each) for window, each in self.reads.items()}
+        side = {layer: moved(each) for layer, each in self.side.items()}
+        return Batch(ids, positions, slots, keep, reads, side, self.depth)
+
 
 def build_batch(
-    chunks: Sequence[Chunk], decoder: Decoder, page_size: int, side_layers: list[int]
+    chunks: Sequence[Chunk], windows: set[int | None], page_size: int, side_layers: list[int]
 ) -> Batch:
-    def tensor(values: Any) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype=np.int64)).to(decoder.device)
-
-    def table(rows: list[list[int]]) -> Tensor:
-        width = max(map(len, rows))
-        return tensor([row + [SCRATCH_PAGE] * (width - len(row)) for row in rows])
-
     tokens = [(chunk.sequence, i) for chunk in chunks for i in range(chunk.start, chunk.end)]
     counts = [chunk.end - chunk.start for chunk in chunks]
     ends = list(accumulate(counts))
-    starts, zeros = tensor([0, *ends]), tensor([0] * len(tokens))
-    pages = table([chunk.sequence.pages for chunk in chunks])
-    last = tensor([i + 1 for _, i in tokens])
+    starts, last = _tensor([0, *ends]), _tensor([i + 1 for _, i in tokens])
+    pages = _table([chunk.sequence.pages for chunk in chunks])
 
     def reads(window: int | None) -> Reads:
-        first = zeros
+        first = [0] * len(tokens)
         if window:  # measured in positions, which may have gaps
-            first = tensor([bisect_right(s.positions, s.positions[i] - window) for s, i in tokens])
-        return Reads(pages, starts, first, last, page_size, max(counts))
+            first = [bisect_right(s.positions, s.positions[i] - window) for s, i in tokens]
+        return Reads(pages, starts, _tensor(first), last, page_size, max(counts))
 
     def side_reads(layer: int) -> Reads:
         spans = [s.pace.spans(layer, range(start, end), s.side_length) for s, start, end in chunks]
-        low, high = (tensor([i for span in spans for i in span[edge]]) for edge in (0, 1))
-        side_pages = table([chunk.sequence.side_pages for chunk in chunks])
+        low, high = (_tensor([i for span in spans for i in span[edge]]) for edge in (0, 1))
+        side_pages = _table([chunk.sequence.side_pages for chunk in chunks])
         return Reads(side_pages, starts, low, high, page_size, max(counts))
 
     side: dict[int, Reads] = {}
@@ -63,33 +62,22 @@ def build_batch(
         side[layer] = alike[paced] = alike.get(paced) or side_reads(layer)
 
     return Batch(
-        ids=tensor([s.tokens[i] for s, i in tokens]),
-        positions=tensor([s.positions[i] for s, i in tokens]),
-        slots=tensor([s.pages[i // page_size] * page_size + i % page_size for s, i in tokens]),
-        keep=tensor(
+        ids=_tensor([s.tokens[i] for s, i in tokens]),
+        positions=_tensor([s.positions[i] for s, i in tokens]),
+        slots=_tensor([s.pages[i // page_size] * page_size + i % page_size for s, i in tokens]),
+        keep=_tensor(
             [end - c.end + i for c, end in zip(chunks, ends, strict=True) for i in c.sampled]
         ),
-        reads={window: reads(window) for window in set(decoder.windows)},
+        reads={window: reads(window) for window in windows},
         side=side,
         depth=max(chunk.sequence.job.depth for chunk in chunks),
     )
 
 
-def paged_layer(
-    kernels: ModuleType,
-    layer: nn.Module,
-    hidden: Tensor,
-    rope: Rope,
-    cache: Tensor,
-    slots: Tensor,
-    reads: Any,
-    side: Any,
-) -> Tensor:
-    """Run one layer over paged KV. `reads` and `side` are in the form that `kernels` takes."""
+def _tensor(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.int64))
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        kernels.write_kv(cache, slots, k, v)
-        out = kernels.paged_attention(q, cache, reads, options["scaling"])
-        return out if side is None else kernels.add_side_attention(out, q, rope, cache, side)
 
-    return call_layer(layer, hidden, rope, attend)
+def _table(rows: list[list[int]]) -> Tensor:
+    width = max(map(len, rows))
+    return _tensor([row + [SCRATCH_PAGE] * (width - len(row)) for row in rows])

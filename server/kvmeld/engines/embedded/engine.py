@@ -8,25 +8,28 @@ from dataclasses import replace
 import torch
 
 from kvmeld.engines.budget import Budget
-from kvmeld.engines.embedded.compiled import CompiledDecode
-from kvmeld.engines.embedded.graphs import GraphedDecode, cuda_recorder
+from kvmeld.engines.embedded.compiled import compile_layers
+from kvmeld.engines.embedded.graphs import GraphedSteps, cuda_recorder
+from kvmeld.engines.embedded.one_token import OneTokenSteps, is_small
 from kvmeld.engines.embedded.paged_model import PagedModel
 from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.runner import Runner
 from kvmeld.engines.embedded.scheduler import Scheduler
-from kvmeld.engines.embedded.speculation import GUESSES, Speculation
+from kvmeld.engines.embedded.speculation import Speculation
 from kvmeld.engines.interface import Capture, Job, Output, Sampling
-from kvmeld.engines.options import CPU_KV_BYTES, EngineOptions, too_little_memory
+from kvmeld.engines.options import CPU_KV_BYTES, GUESSES, EngineOptions, too_little_memory
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_kernels.aot import CompileError
 from kvmeld_kernels.linear import freeze_linears
 from kvmeld_kernels.paged import kernels_for
+from kvmeld_kernels.paged_compiled import CompiledKernels
 from kvmeld_kernels.side import SideMemory
 
 log = logging.getLogger(__name__)
 
 _ARENA_SHARE = 0.25
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
+_COMMITTED_BYTES = 2**28  # of each pool, so that the first requests take no page faults
 _MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
 
 
@@ -49,7 +52,7 @@ class EmbeddedEngine:
 
         pages = self._share_out_memory(side_layers)
         kernels = kernels_for(self.device)
-        step_tokens = options.step_tokens or (4096 if cuda else 256)
+        step_tokens = options.step_tokens or (2048 if cuda else 256)
         most_idle = None if cuda else options.cpu_prefix_tokens // options.page_size
         self.runners = {
             model: Runner(
@@ -74,6 +77,9 @@ class EmbeddedEngine:
     def capacity(self, model: LanguageModel) -> int:
         # One page is spare: a side memory and its sequence each round up.
         return (self.runners[model].scheduler.pages.total - 1) * self.options.page_size
+
+    def objection(self, model: LanguageModel, sampling: Sampling) -> str | None:
+        return None
 
     def usage(self) -> float:
         schedulers = (runner.scheduler for runner in self.runners.values())
@@ -133,19 +139,24 @@ class EmbeddedEngine:
         return min(pages, _MOST_PAGES)
 
     def _compile(self, model: LanguageModel) -> None:
-        runner = self.runners[model]
-        log.info("Compiling the decode step of %s", model.name)
-        if self.device.type == "cuda":
-            # A side memory can be as long as any sharer's context.
-            pages = runner.scheduler.pages_for(max(map(self.context, self.runners)))
-            with torch.inference_mode():
-                rows = self.options.max_running
-                runner.decode = GraphedDecode(runner.model, rows, pages, cuda_recorder())
-            return
+        runner, cuda = self.runners[model], self.device.type == "cuda"
+        paged, scheduler = runner.model, runner.scheduler
+        log.info("Compiling %s", model.name)
+        paged.pool[:, : _COMMITTED_BYTES // paged.pool[:, 0].nbytes].zero_()
         try:
-            runner.decode = CompiledDecode(runner.model)
+            paged.layers = compile_layers(paged.decoder)
+            if not cuda:
+                paged.kernels = CompiledKernels(paged.caches[0], model.config.num_attention_heads)
+            if not cuda and self.options.interactive and is_small(paged.decoder):
+                runner.forward = OneTokenSteps(paged)
         except CompileError as error:
-            log.warning("%s will decode uncompiled, and more slowly: %s", model.name, error)
+            log.warning("%s will run uncompiled, and more slowly: %s", model.name, error)
+        if cuda:
+            # A side memory can be as long as any sharer's context.
+            pages = scheduler.pages_for(max(map(self.context, self.runners)))
+            with torch.inference_mode():
+                sizes = scheduler.max_running, scheduler.step_tokens, pages
+                runner.forward = GraphedSteps(paged, *sizes, cuda_recorder())
 
     @torch.inference_mode()
     def _warm_up(self, model: LanguageModel) -> None:

@@ -1,29 +1,58 @@
 """A hooked model with its pool of KV pages: resume, side memory, forward pass and capture."""
 
-from collections.abc import Collection
-from types import ModuleType
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvmeld.engines.embedded.batch import Batch, paged_layer
+from kvmeld.engines.embedded.batch import Batch
 from kvmeld.engines.embedded.scheduler import Sequence
-from kvmeld_kernels.hook import Decoder
-from kvmeld_kernels.paged import read_kv
+from kvmeld_kernels.hook import Attend, Decoder, call_layer
+from kvmeld_kernels.paged import Kernels
 from kvmeld_kernels.rope import Rope
+
+Layer = Callable[[Tensor, Rope, Attend], Tensor]
+
+
+class _KVWritten(Exception):
+    """Ends a step's last layer, when nothing is sampled."""
+
+
+def paged_attend(
+    kernels: Kernels,
+    rope: Rope,
+    cache: Tensor,
+    slots: Tensor,
+    reads: Any,
+    side: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """An `Attend`, once what precedes `q` is given. With no `reads`, it only writes."""
+    kernels.write_kv(cache, slots, k, v)
+    if reads is None:
+        raise _KVWritten
+    out = kernels.paged_attention(q, cache, reads, options["scaling"])
+    return out if side is None else kernels.add_side_attention(out, q, rope, cache, side)
 
 
 class PagedModel:
     def __init__(
         self,
         decoder: Decoder,
-        kernels: ModuleType,
+        kernels: Kernels,
         pages: int,
         page_size: int,
         side_layers: Collection[int],
     ) -> None:
         self.decoder, self.kernels, self.page_size = decoder, kernels, page_size
         self.side_layers = sorted(side_layers)
+        self.layers: list[Layer] = [partial(call_layer, layer) for layer in decoder.layers]
         layers, heads, head_dim = decoder.shape
         # Left unfilled, so that the system commits CPU memory only as pages are first used.
         shape = (pages, 2, heads, page_size, head_dim)
@@ -34,9 +63,8 @@ class PagedModel:
         """Write what a job brings with it into its new pages."""
         resume, side = sequence.job.resume, sequence.job.side
         if resume is not None:
-            slots = self._slots(sequence.pages, 0, resume.shape[2])
-            size = self.page_size
-            self.pool[:, slots // size, :, :, slots % size] = resume.movedim(2, 0)
+            for page, kv in zip(sequence.pages, resume.split(self.page_size, 2), strict=False):
+                self.pool[:, page, :, :, : kv.shape[2]] = kv.transpose(2, 3)
         if side is not None:
             slots = self._slots(sequence.side_pages, 0, sequence.side_length)
             memory = side.spread(self.side_layers)
@@ -45,13 +73,17 @@ class PagedModel:
                 self.kernels.write_kv(self.caches[layer], slots, keys, values)
 
     def forward(self, batch: Batch) -> Tensor:
+        batch, windows = batch.to(self.decoder.device), self.decoder.windows
+        attending = batch.depth - (not len(batch.keep))
+
         def run_layer(index: int, hidden: Tensor, rope: Rope) -> Tensor:
-            if index >= batch.depth:
-                return hidden
-            layer, cache = self.decoder.layers[index], self.caches[index]
-            reads = batch.reads[self.decoder.windows[index]]
-            side = batch.side.get(index)
-            return paged_layer(self.kernels, layer, hidden, rope, cache, batch.slots, reads, side)
+            if index < batch.depth:
+                reads = batch.reads[windows[index]] if index < attending else None
+                state = rope, self.caches[index], batch.slots, reads, batch.side.get(index)
+                with suppress(_KVWritten):
+                    attend = partial(paged_attend, self.kernels, *state)
+                    return self.layers[index](hidden, rope, attend)
+            return hidden
 
         return self.decoder.forward(batch.ids, batch.positions, batch.keep, run_layer)
 
@@ -59,11 +91,13 @@ class PagedModel:
         """Copy out KV that the hook wrote while the job ran."""
         assert sequence.job.capture
         layers, start, rope = sequence.job.capture
-        slots = self._slots(sequence.pages, start, sequence.computed)
-        kv = self.pool.new_empty(len(layers), 2, len(slots), *self.decoder.shape[1:])
-        for target, layer in zip(kv, layers, strict=True):
-            target.copy_(read_kv(self.caches[layer], slots).transpose(1, 2))
-        if not rope and len(slots):
+        _, pages, _, heads, size, _ = self.pool.shape
+        slots = self._slots(sequence.pages, start, sequence.computed)[:, None]
+        rows = slots.new_tensor(layers).view(-1, 1, 1, 1) * pages + slots // size
+        halves = torch.arange(2 * heads, device=slots.device).view(2, 1, heads)
+        vectors = (rows * 2 * heads + halves) * size + slots % size
+        kv = self.pool.flatten(0, -2).index_select(0, vectors.flatten()).unflatten(0, vectors.shape)
+        if not rope and kv.numel():
             positions = torch.tensor(sequence.positions[start:], device=kv.device)
             self.decoder.unrotate_keys(kv, layers, positions)
         return kv

@@ -12,13 +12,11 @@ from kvmeld.engines.grammar import Constraint
 from kvmeld.engines.interface import Job, Output
 from kvmeld.engines.sampler import Row, sample
 
-_SHORT_CHUNK = 8  # tokens; the decode step takes such a chunk as one row for each
-
 
 class Runner:
     def __init__(self, model: PagedModel, scheduler: Scheduler) -> None:
         self.model, self.scheduler = model, scheduler
-        self.decode: Callable[[Batch], Tensor] = model.forward  # for one token a row
+        self.forward: Callable[[Batch], Tensor] = model.forward
         self.outputs: dict[Sequence, asyncio.Queue[Output | Exception]] = {}
         self.guesses: dict[Sequence, list[int]] = {}  # to check in the next step
         self._constraints: dict[Sequence, Constraint] = {}
@@ -40,22 +38,19 @@ class Runner:
         admitted, chunks = self.scheduler.schedule()
         guesses, self.guesses = self.guesses, {}
         chunks = [self.scheduler.extend(c, guesses.get(c.sequence, [])) for c in chunks]
+        chunks.sort(key=lambda chunk: chunk.end - chunk.start)  # as the CPU's kernels prefer
+        model = self.model
         try:
             for sequence in admitted:
-                self.model.fill(sequence)
-            self._advance(chunks, self._forward(chunks))
+                model.fill(sequence)
+            batch = build_batch(
+                chunks, {*model.decoder.windows}, model.page_size, model.side_layers
+            )
+            self._advance(chunks, self.forward(batch))
         except Exception as error:  # such as running out of memory: later jobs may still succeed
             for sequence in {*admitted, *(chunk.sequence for chunk in chunks)} & set(self.outputs):
                 self.outputs[sequence].put_nowait(error)
                 self.remove(sequence)
-
-    def _forward(self, chunks: list[Chunk]) -> Tensor:
-        model, sizes = self.model, [chunk.end - chunk.start for chunk in chunks]
-        decoding = max(sizes) <= _SHORT_CHUNK and sum(sizes) <= self.scheduler.max_running
-        if decoding:
-            chunks = [Chunk(s, i, i + 1) for s, start, end in chunks for i in range(start, end)]
-        batch = build_batch(chunks, model.decoder, model.page_size, model.side_layers)
-        return (self.decode if decoding else model.forward)(batch)
 
     def _advance(self, chunks: list[Chunk], logits: Tensor) -> None:
         rows = [self._row(chunk.sequence, index) for chunk in chunks for index in chunk.sampled]

@@ -3,14 +3,16 @@
 There are no prefill and decode phases: each sequence's computed tokens catch up with its tokens.
 """
 
-import hashlib
 import time
 from collections import deque
 from typing import NamedTuple
 
 from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.interface import Finish, Job
+from kvmeld.engines.prefixes import next_key
 from kvmeld_kernels.side import Pace
+
+STEP_GUESSES = 32  # the most that one step checks, beyond its tokens
 
 
 class Sequence:
@@ -39,8 +41,7 @@ class Sequence:
     def key(self, page: int, size: int) -> bytes:
         """Names the KV of a full page, by every token up to its end."""
         for start in range((len(self._keys) - 1) * size, page * size + 1, size):
-            tokens = repr(self.tokens[start : start + size]).encode()
-            self._keys.append(hashlib.sha256(self._keys[-1] + tokens).digest())
+            self._keys.append(next_key(self._keys[-1], self.tokens[start : start + size]))
         return self._keys[page + 1]
 
     def append(self, token: int) -> None:

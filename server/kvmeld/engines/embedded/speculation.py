@@ -1,19 +1,20 @@
-"""A small model guesses a greedy job's next tokens, and the job's own model checks them at once.
+"""Guesses at a job's next tokens, which the job's own model then checks in one step.
 
-The guesser runs as an ordinary sequence, its *shadow*, on the small model. The job never waits
-for a shadow that has no pages, so the two models still cannot deadlock.
+They are the tokens that the job expects, or else a small model's. That model runs an ordinary
+sequence, the job's *shadow*. The job never waits for a shadow that has no pages, so the two
+models still cannot deadlock.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kvmeld.engines.embedded.runner import Runner
-from kvmeld.engines.embedded.scheduler import Sequence
+from kvmeld.engines.embedded.scheduler import STEP_GUESSES, Sequence
 from kvmeld.engines.interface import Job
+from kvmeld.engines.options import GUESSES, MOST_JOBS
 from kvmeld_adapters.models import LanguageModel
 
-GUESSES = 3
-_MOST_JOBS = 3  # past this, batching uses the arithmetic better
+_EXPECTED = 7  # at a time
 _TRIAL_GUESSES, _LEAST_ACCEPTED = 24, 0.3
 
 
@@ -34,39 +35,53 @@ class Speculation:
 
     def offer(self, runner: Runner) -> bool:
         """Give the runner's sequences their guesses. False: more are coming, so let it wait."""
-        guesses = {}
+        guesses, room = {}, STEP_GUESSES
         guessing = any(shadow.runner is runner for shadow in self._shadows.values())
-        for target in runner.scheduler.running if self._shadows else ():
-            shadow = self._shadows.get(target)
+        for target in runner.scheduler.running:
+            shadow, own = self._shadows.get(target), _expected(target)
             if shadow and shadow.sequence in shadow.runner.scheduler.running:
-                guesses[target] = shadow.sequence.tokens[len(target.tokens) :][:GUESSES]
+                own = shadow.sequence.tokens[len(target.tokens) :][:GUESSES]
                 behind = len(shadow.sequence.tokens) - shadow.sequence.computed
-                if len(guesses[target]) < GUESSES and behind <= GUESSES and not guessing:
+                if len(own) < GUESSES and behind <= GUESSES and not guessing:
                     return False
+            guesses[target] = own[:room]
+            room -= len(guesses[target])
         runner.guesses = guesses
         return True
 
     def follow(self, runner: Runner) -> None:
-        """After a step: start, correct or end each shadow."""
+        """After a step: start, correct or end the shadow of each of the runner's jobs."""
         jobs = sum(len(each.outputs) for each in self._runners.values()) - len(self._shadows)
-        for target in [t for t in self._shadows if t not in self._runners[t.job.model].outputs]:
-            self.drop(target)
-        for target in list(runner.outputs) if jobs <= _MOST_JOBS or self._shadows else ():
+        running = set(runner.scheduler.running)
+        for target in {*running, *self._shadows}:
             shadow, job = self._shadows.get(target), target.job
-            if jobs > _MOST_JOBS or not _pays(target) or target not in runner.scheduler.running:
+            if not (job.speculator and job.sampling and self._runners[job.model] is runner):
+                continue
+            if jobs > MOST_JOBS or not _pays(target) or target not in running:
                 self.drop(target)
-            elif shadow and shadow.alive:
-                shadow.sequence.rewind(target.tokens)
-            elif job.speculator and job.sampling and not shadow:
+            elif not shadow:
                 own = self._runners[job.speculator]
                 endless = replace(job.sampling, max_tokens=2**62, stop_ids=frozenset())
                 sequence = own.add(Job(job.speculator, target.tokens[:], endless, scope=job.scope))
                 sequence.shared_end = min(sequence.shared_end, len(target.tokens))
                 self._shadows[target] = _Shadow(own, sequence)
+            elif shadow.alive:
+                shadow.sequence.rewind(target.tokens)
 
     def drop(self, target: Sequence) -> None:
         if shadow := self._shadows.pop(target, None):
             shadow.runner.remove(shadow.sequence)
+
+
+def _expected(target: Sequence) -> list[int]:
+    """The next tokens that a job expects, until one of them has been guessed wrongly."""
+    job, count = target.job, len(target.tokens) - len(target.job.ids)
+    if not (job.expected and count and job.sampling) or job.sampling.schema:
+        return []
+    in_step = (
+        target.accepted == target.guessed and target.tokens[-1] in job.expected[count - 1 : count]
+    )
+    return list(job.expected[count : count + _EXPECTED]) if in_step else []
 
 
 def _pays(target: Sequence) -> bool:

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from kvmeld.engines.options import EngineOptions
+from kvmeld.engines.options import GUESSES, MOST_JOBS, EngineOptions
 from kvmeld.engines.vllm.memory import Allowance
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
@@ -86,7 +86,18 @@ def engine_config(
             kv_connector="Connector", kv_connector_module_path=PLUGIN, kv_role="kv_consumer"
         ),
     }
-    if options.device.type == "cpu":
+    if allowance.speculator:
+        ours["speculative_config"] = {
+            "method": "draft_model",
+            "model": str(allowance.speculator.folder),
+            "num_speculative_tokens": GUESSES,
+            "num_speculative_tokens_per_batch_size": [
+                (1, MOST_JOBS, GUESSES),
+                (MOST_JOBS + 1, sys.maxsize, 0),
+            ],
+        }
+        ours["async_scheduling"] = False  # the scheduler would not know where a step's tokens lie
+    elif options.device.type == "cpu":
         ours["logits_processors"] = ["kvmeld.engines.vllm.cpu_seeds:SeededSampler"]
     if taken := sorted(ours.keys() & given.keys()):
         raise InputError(f"kvmeld sets {', '.join(taken)} itself: use its own flags")

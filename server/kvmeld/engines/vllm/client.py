@@ -28,6 +28,7 @@ from kvmeld_kernels.side import Pace
 
 class _Stats(StatLoggerBase):
     usage, preemptions, steps = 0.0, 0, 0
+    guessed = accepted = 0  # since they were last taken
 
     def __init__(self) -> None:
         pass
@@ -36,6 +37,9 @@ class _Stats(StatLoggerBase):
         self.steps += 1
         if scheduler_stats:
             self.usage = scheduler_stats.kv_cache_usage
+            if speculation := scheduler_stats.spec_decoding_stats:
+                self.guessed += speculation.num_draft_tokens
+                self.accepted += speculation.num_accepted_tokens
         if iteration_stats:
             self.preemptions += iteration_stats.num_preempted_reqs
 
@@ -52,6 +56,7 @@ class Client:
         self.llm = AsyncLLM(config, Executor.get_class(config), False, stat_loggers=loggers)
         # vLLM's last position goes to the step that gives a draft's last token its KV.
         self.context: int = config.model_config.max_model_len - 1
+        self.speculates = config.speculative_config is not None
         self._retiring: set[asyncio.Task[None]] = set()
 
     async def attach(self, pages: int, device: torch.device, compile: bool) -> None:
@@ -83,7 +88,10 @@ class Client:
         count = 0
         async with self._submit(job, instructions, pages) as results, aclosing(results):
             async for output in results:
-                output, queued = output._replace(queued=output.queued + queued), 0.0
+                # vLLM counts guesses by step, so the next job to hear from it reports them.
+                output = output._replace(guessed=self.stats.guessed, accepted=self.stats.accepted)
+                output = output._replace(queued=output.queued + queued)
+                queued = self.stats.guessed = self.stats.accepted = 0
                 if finish:  # this token is unwanted: its step gave the previous one its KV
                     kv = self._read(job, instructions, count) if job.capture else None
                     yield output._replace(token=None, finish=finish, kv=kv)
@@ -158,7 +166,7 @@ class Client:
             # KV that was resumed, moved or computed under a side memory is this job's alone.
             private = instructions.resume or instructions.side or instructions.lags
             prompt = tokens_input(list(job.ids), cache_salt=name if private else job.scope or None)
-            params = _params(job, instructions, self.arena.device)
+            params = _params(job, instructions, self.arena.device, self.speculates)
             adding = asyncio.ensure_future(self.llm.add_request(name, prompt, params))
             yield _results(await asyncio.shield(adding))
         finally:
@@ -178,13 +186,13 @@ def _gaps(job: Job) -> int:
     return job.positions[-1] + 1 - len(job.ids) if job.positions else 0
 
 
-def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
+def _params(job: Job, instructions: Instructions, device: torch.device, speculates: bool) -> Any:
     sampling = job.sampling or Sampling(0)
     extra = {"kv_transfer_params": instructions.to_params()} if instructions.matter else {}
     if sampling.seed is not None and not sampling.greedy and device.type == "cpu":
         sampling, more = cpu_seeds.take_over(sampling)
         extra |= more
-    few_scores = 0 < len(job.score) <= MAX_LOGPROB_TOKEN_IDS
+    few_scores = 0 < len(job.score) <= MAX_LOGPROB_TOKEN_IDS and not speculates
     capture = job.capture
     return SamplingParams(
         max_tokens=sampling.max_tokens + bool(capture or not job.sampling),
@@ -204,10 +212,8 @@ def _params(job: Job, instructions: Instructions, device: torch.device) -> Any:
         logprobs=None if few_scores else -1 if job.score else job.top,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        # Tokens found in the prefix cache never pass the hook.
-        skip_reading_prefix_cache=bool(
-            capture and capture.start < len(job.ids) and job.resume is None
-        ),
+        # Tokens found in the prefix cache never pass the hook: see also `Connector`.
+        skip_reading_prefix_cache=bool(capture and not capture.start and job.resume is None),
         extra_args=extra,
     )
 

@@ -33,6 +33,7 @@ class Connector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         self._block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         self._jobs: dict[str, _Tracked] = {}
+        self._too_cached: list[Any] = []
         self.hook: Hook | None = None
 
     @classmethod
@@ -47,10 +48,17 @@ class Connector(KVConnectorBase_V1):
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         job = self._jobs.get(request.request_id)
-        resume = job.instructions.resume if job else None
-        return max(resume.end - num_computed_tokens, 0) if resume else 0, False
+        if not job:
+            return 0, False
+        resume, _, capture, *_ = job.instructions
+        if resume:
+            return max(resume.end - num_computed_tokens, 0), False
+        if capture and capture.start < min(num_computed_tokens, job.request.num_prompt_tokens):
+            self._too_cached.append(request)  # tokens to capture would never pass the hook
+            return None, False  # which makes vLLM ask again in its next step
+        return 0, False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if (job := self._jobs.get(request.request_id)) and (resume := job.instructions.resume):
@@ -58,6 +66,8 @@ class Connector(KVConnectorBase_V1):
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         rows = []
+        while self._too_cached:
+            self._too_cached.pop().skip_reading_prefix_cache = True
         for name, count in scheduler_output.num_scheduled_tokens.items():
             if job := self._jobs.get(name):
                 _end_after_stop(job)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from kvmeld.engines.budget import Budget
-from kvmeld.engines.interface import Job, Output
+from kvmeld.engines.interface import Job, Output, Sampling
 from kvmeld.engines.options import EngineOptions
 from kvmeld.engines.vllm import arguments
 from kvmeld.engines.vllm.memory import share_out
@@ -48,10 +48,14 @@ class VllmEngine:
         side_layers: Mapping[LanguageModel, Collection[int]],
         options: EngineOptions,
         by_name: Mapping[str, dict[str, Any]],
+        speculators: Mapping[LanguageModel, LanguageModel] | None = None,
     ) -> Self:
-        """`by_name` holds users' engine arguments, keyed by a model's Hub name or folder."""
+        """`by_name` holds users' engine arguments, keyed by a model's Hub name or folder.
+
+        vLLM speculates for all of a model's jobs or none, so `speculators` is fixed here.
+        """
         given = _match(by_name, side_layers)
-        arena_bytes, allowances = share_out(given, options)
+        arena_bytes, allowances = share_out(given, options, speculators or {})
         arguments.prepare(options)
         from kvmeld.engines.vllm.client import Client
 
@@ -74,7 +78,10 @@ class VllmEngine:
                     )
                     await self_check(client.run, model, layers)
                 except Exception as error:  # errors from vLLM's processes arrive untyped
-                    raise InputError(f"{model.name} cannot be served on vLLM: {error}") from error
+                    hint = " (try --no-speculation)" if allowances[model].speculator else ""
+                    raise InputError(
+                        f"{model.name} cannot be served on vLLM{hint}: {error}"
+                    ) from error
             on_failure.pop_all()
         return engine
 
@@ -83,6 +90,17 @@ class VllmEngine:
 
     def capacity(self, model: LanguageModel) -> int:
         return 2**62  # a side memory lies in the arena, and takes no blocks
+
+    def objection(self, model: LanguageModel, sampling: Sampling) -> str | None:
+        if not self.clients[model].speculates:
+            return None
+        seeded = sampling.seed is not None and not sampling.greedy and self.device.type == "cpu"
+        fields = {"min_p": sampling.min_p, "logit_bias": sampling.logit_bias, "seed": seeded}
+        if used := [name for name, value in fields.items() if value]:
+            return (
+                f"vLLM cannot apply {used[0]} to {model.name} unless served with --no-speculation"
+            )
+        return None
 
     def usage(self) -> float:
         own = self.arena.used / self.arena.total

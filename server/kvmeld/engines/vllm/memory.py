@@ -24,6 +24,7 @@ class Allowance(NamedTuple):
     tokens: int  # the most for one sequence
     cache_bytes: int
     arena_pages: int
+    speculator: LanguageModel | None  # whose weights and KV it holds too
 
 
 class _Placed(NamedTuple):
@@ -31,11 +32,16 @@ class _Placed(NamedTuple):
     ranks: int
     devices: list[int]
     copies: int  # of each KV head
+    held: list[LanguageModel]  # itself, and any speculator
+
+    def kv_bytes(self, dtype: torch.dtype) -> int:
+        return sum(model.kv_bytes(dtype) for model in self.held) * self.copies
 
 
 def share_out(
     arguments: Mapping[LanguageModel, Mapping[str, Any]],
     options: EngineOptions,
+    speculators: Mapping[LanguageModel, LanguageModel],
     free_bytes: Callable[[int], int] = lambda device: torch.cuda.mem_get_info(device)[0],
 ) -> tuple[int, dict[LanguageModel, Allowance]]:
     """Return the bytes that requests may keep between jobs, and each model's allowance.
@@ -43,18 +49,23 @@ def share_out(
     Every model gets blocks for the same number of tokens, and a shared arena as large as what
     requests may keep, so that any job of an admitted request fits.
     """
-    placed = [_place(model, given, options.device) for model, given in arguments.items()]
-    token_bytes = sum(p.model.kv_bytes(options.dtype) * p.copies for p in placed)
+    placed = [
+        _place(m, given, options.device, speculators.get(m)) for m, given in arguments.items()
+    ]
+    token_bytes = sum(p.kv_bytes(options.dtype) for p in placed)
     arena_share = _ARENAS_SHARE / (1 + sum(p.copies for p in placed))
     total = options.kv_cache_bytes or CPU_KV_BYTES
     if options.device.type == "cuda" and not options.kv_cache_bytes:
         taken: Counter[int] = Counter()
         needs = {options.device.index: arena_share}  # by device, as shares of the total
-        for model, ranks, devices, copies in placed:
-            blocks_share = (1 - _ARENAS_SHARE) * model.kv_bytes(options.dtype) / token_bytes
-            for device in devices:
-                needs[device] = needs.get(device, 0) + (blocks_share + arena_share) * copies / ranks
-                taken[device] += _weight_bytes(model, options.dtype) // ranks + _RANK_OVERHEAD
+        for p in placed:
+            blocks_share = (1 - _ARENAS_SHARE) * p.kv_bytes(options.dtype) / token_bytes
+            weights = sum(_weight_bytes(model, options.dtype) for model in p.held)
+            for device in p.devices:
+                needs[device] = (
+                    needs.get(device, 0) + (blocks_share + arena_share * p.copies) / p.ranks
+                )
+                taken[device] += weights // p.ranks + _RANK_OVERHEAD
         spare = {device: free_bytes(device) * _CUDA_FREE_SHARE - taken[device] for device in needs}
         total = int(min(spare[device] / share for device, share in needs.items()))
         if total <= 0:
@@ -71,18 +82,27 @@ def share_out(
     arena_bytes = int(total * arena_share)
     if arena_bytes <= slack:
         raise too_little_memory(total, token_bytes)
-    return arena_bytes - slack, {
-        model: Allowance(
-            devices,
-            tokens - 2 * _LARGEST_BLOCK,  # vLLM keeps a block for itself
-            tokens * model.kv_bytes(options.dtype) * copies // ranks,
-            arena_bytes // (model.kv_bytes(options.dtype, layers=1) * PAGE_SIZE),
-        )
-        for model, ranks, devices, copies in placed
-    }
+    return (
+        arena_bytes - slack,
+        {
+            p.model: Allowance(
+                p.devices,
+                tokens - 2 * _LARGEST_BLOCK,  # vLLM keeps a block for itself
+                tokens * p.kv_bytes(options.dtype) // p.ranks,
+                arena_bytes // (p.model.kv_bytes(options.dtype, layers=1) * PAGE_SIZE),
+                p.held[1] if p.held[1:] else None,
+            )
+            for p in placed
+        },
+    )
 
 
-def _place(model: LanguageModel, given: Mapping[str, Any], device: torch.device) -> _Placed:
+def _place(
+    model: LanguageModel,
+    given: Mapping[str, Any],
+    device: torch.device,
+    speculator: LanguageModel | None,
+) -> _Placed:
     ranks = given.get("tensor_parallel_size", 1)
     devices: list[int] = []
     if not isinstance(ranks, int) or ranks < 1:
@@ -91,7 +111,9 @@ def _place(model: LanguageModel, given: Mapping[str, Any], device: torch.device)
         devices = given.get("device_ids") or list(range(device.index, device.index + ranks))
         if not isinstance(devices, list) or [type(each) for each in devices] != [int] * ranks:
             raise InputError(f"device_ids of {model.name} must list one GPU's number for each rank")
-    return _Placed(model, ranks, devices, max(ranks // model.shape.heads, 1))
+    # vLLM would split a speculator over the same ranks, which its few heads seldom allow.
+    held = [model, speculator] if speculator and ranks == 1 else [model]
+    return _Placed(model, ranks, devices, max(ranks // model.shape.heads, 1), held)
 
 
 def _weight_bytes(model: LanguageModel, dtype: torch.dtype) -> int:

@@ -3,7 +3,6 @@
 import logging
 from functools import lru_cache
 from itertools import accumulate
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,9 @@ from torch import Tensor
 from kvmeld.engines.vllm.arena import indices, rope_at
 from kvmeld.engines.vllm.instructions import PAGE_SIZE
 from kvmeld_kernels import aot, paged_inductor
-from kvmeld_kernels.paged import Reads, kernels_for
-from kvmeld_kernels.paged_inductor import TYPICAL_ROWS, Items
+from kvmeld_kernels.aot import TYPICAL_ROWS
+from kvmeld_kernels.paged import Kernels, Reads, kernels_for
+from kvmeld_kernels.paged_inductor import Items
 
 log = logging.getLogger("vllm.kvmeld")  # a rank sets up only vLLM's loggers
 
@@ -76,7 +76,7 @@ class SideAttention:
 
 
 def _add(
-    kernels: ModuleType,
+    kernels: Kernels,
     output: Tensor,
     q: Tensor,
     table: Tensor,

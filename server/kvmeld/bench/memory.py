@@ -1,0 +1,31 @@
+"""A server's resident memory."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+_INTERVAL_SECONDS = 0.1
+
+
+@contextmanager
+def watch_memory(pid: int) -> Iterator[list[int]]:
+    """Yields a list that fills with samples, in bytes, of a process and its descendants."""
+    family = [process := psutil.Process(pid), *process.children(recursive=True)]
+    samples, over = list[int](), threading.Event()
+
+    def watch() -> None:
+        while True:
+            last = over.is_set()
+            samples.append(sum(each.memory_info().rss for each in family))
+            if last:
+                return
+            over.wait(_INTERVAL_SECONDS)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield samples
+    finally:
+        over.set()
+        watcher.join()

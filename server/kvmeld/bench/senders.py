@@ -1,0 +1,86 @@
+"""Ways to have a request answered, each of which tells when its tokens came."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from typing import NamedTuple
+
+from kvmeld.bench.plain import Plain
+from kvmeld.bench.workloads import Json
+from kvmeld.events import Delta, Done, Event
+from kvmeld.methods.service import Service
+from kvmeld.request import ChatRequest
+from kvmeld_adapters.errors import InputError
+
+_MOST_STREAMS = 4096
+
+
+class Timing(NamedTuple):
+    """Moments are by `time.perf_counter`."""
+
+    start: float
+    tokens: list[float]  # the answer's
+    end: float
+    draft_tokens: int
+    stages: dict[str, float] = {}  # seconds, as a server reports them
+
+    @property
+    def first_token(self) -> float:
+        return self.tokens[0] - self.start
+
+    @property
+    def total(self) -> float:
+        return self.end - self.start
+
+
+Send = Callable[[Json], Awaitable[Timing]]
+
+
+def over_http(url: str) -> Send:
+    """The client shares the server's cores, so it is the lightest, and parses only at the end."""
+    threads = ThreadPoolExecutor(_MOST_STREAMS)
+
+    def stream(body: Json) -> Timing:
+        data = json.dumps(body | {"stream": True, "return_token_ids": True})
+        with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+            connection.connect()
+            start = time.perf_counter()
+            connection.request("POST", "/v1/collaborate", data.encode())
+            lines = [(time.perf_counter(), line) for line in connection.getresponse()]
+        chunks = [
+            (at, json.loads(text.removeprefix(b"data: "))) for at, text in lines if b"{" in text
+        ]
+        end, last = chunks[-1]
+        if "error" in last:
+            raise InputError(f"the server answered: {last['error']['message']}")
+        tokens = [at for at, chunk in chunks for _ in chunk["choices"][0]["token_ids"]]
+        report = last["collaboration"]
+        stages = {stage: ms / 1000 for stage, ms in report["timings_ms"].items()}
+        return Timing(start, tokens, end, report["draft_tokens"], stages)
+
+    return lambda body: asyncio.get_running_loop().run_in_executor(threads, stream, body)
+
+
+def in_process(service: Service) -> Send:
+    async def send(body: Json) -> Timing:
+        events: list[tuple[float, Event]] = []
+        start, request = time.perf_counter(), ChatRequest.model_validate(body)
+        await service.answer(request, lambda event: events.append((time.perf_counter(), event)))
+        end, done = events[-1]
+        assert isinstance(done, Done)
+        tokens = [at for at, event in events if isinstance(event, Delta)]
+        return Timing(start, tokens, end, len(done.draft_ids), done.seconds)
+
+    return send
+
+
+def to_plain(plain: Plain) -> Send:
+    async def send(body: Json) -> Timing:
+        start, answer = time.perf_counter(), plain.answer(ChatRequest.model_validate(body))
+        return Timing(start, answer.moments, time.perf_counter(), len(answer.draft))
+
+    return send
