@@ -58,8 +58,7 @@ def test_either_role(engine, engine_name, tmp_path, sharer, receiver):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("receiver", ["qwen3", "gemma3"])
 def test_neutral_adapters_change_nothing(tmp_path, receiver, dtype):
-    sharer = model("qwen2")
-    alignment = "none" if receiver == "qwen3" else "first"
+    sharer, alignment = model("gemma3"), "first" if receiver == "qwen3" else "none"
     entries = [
         random_entry(tmp_path / "bridge", "draft_kv", sharer, model(receiver), gate=0),
         random_entry(

@@ -40,11 +40,11 @@ def test_the_suite_times_the_same_work_on_both_sides(tmp_path):
 def test_every_probe_gives_a_figure():
     output = kvmeld("bench", *TINY, "--probes", "--method=draft_kv", "--prompt-tokens=2048").stdout
     for words in (
-        "prefilling 2048",
+        "to 2048 tokens",
         "side memory",
         "history of 1024",
         "p99 gap",
-        "adds to a token",
+        "adds to a request",
     ):
         assert words in output
 

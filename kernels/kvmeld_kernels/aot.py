@@ -23,7 +23,11 @@ Function = Callable[[list[Tensor]], list[Tensor]]
 TYPICAL_ROWS = 4
 
 _CPU = torch.device("cpu")
-_OPTIONS = {"assert_indirect_indexing": False, "cpp.dynamic_threads": True}
+_OPTIONS = {
+    "assert_indirect_indexing": False,
+    "cpp.dynamic_threads": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 
 
 class Input(NamedTuple):

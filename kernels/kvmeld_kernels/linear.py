@@ -1,5 +1,10 @@
 """Linear layers for serving: siblings merged into one product, and CPU weights prepacked."""
 
+import ctypes
+import mmap
+import sys
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,10 +71,13 @@ class FrozenLinear(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, *parts: nn.Linear) -> None:
+    def __init__(self, *parts: nn.Linear, scratch: Tensor | None = None) -> None:
         super().__init__()
-        weight = torch.cat([part.weight for part in parts]) if parts[1:] else parts[0].weight.data
-        self.packed = can_prepack(weight)
+        weights = [part.weight.data for part in parts]
+        self.packed = can_prepack(weight := weights[0])
+        if parts[1:]:  # fresh memory for each would cost as much as the packing
+            reused = scratch.resize_(0) if self.packed and scratch is not None else None
+            weight = torch.cat(weights, out=reused)
         if self.packed:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         self.register_buffer("weight", weight)
@@ -106,25 +114,43 @@ class _Share(nn.Module):
 
 def freeze_linears(model: nn.Module) -> None:
     """Replace every `nn.Linear` in `model`, one at a time, so that memory does not double."""
+    uses = Counter(w.data_ptr() for _, w in model.named_parameters(remove_duplicate=False))
+    scratch = next(model.parameters()).new_empty(0)
+
+    def freeze(*parts: nn.Linear) -> FrozenLinear:
+        frozen = FrozenLinear(*parts, scratch=scratch)
+        for part in parts:
+            if frozen.packed and uses[part.weight.data_ptr()] == 1:
+                _give_back(part.weight)
+        return frozen
+
     parents = [m for m in model.modules() if any(type(c) is nn.Linear for c in m.children())]
     for parent in parents:
         for names in _SIBLINGS:
-            _merge(parent, names)
+            _merge(parent, names, freeze)
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
-                setattr(parent, name, FrozenLinear(child))
+                setattr(parent, name, freeze(child))
     for weight in model.parameters():
         if weight.is_cpu:  # the last views of the checkpoint keep all of it mapped
             weight.data = weight.data.clone()
 
 
-def _merge(parent: nn.Module, names: tuple[str, ...]) -> None:
+def _give_back(weight: Tensor) -> None:
+    """Drop a dead weight's pages. A mapped checkpoint would keep them until its last view goes."""
+    if sys.platform == "linux" and weight.is_contiguous():
+        start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+        size = max(weight.data_ptr() + weight.nbytes - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def _merge(parent: nn.Module, names: tuple[str, ...], freeze: Callable[..., FrozenLinear]) -> None:
     parts: list[Any] = [getattr(parent, name, None) for name in names]
     if any(type(part) is not nn.Linear for part in parts):
         return
     if len({(part.in_features, part.bias is None) for part in parts}) > 1:
         return
-    merged, pending, start = FrozenLinear(*parts), _Pending(), 0
+    merged, pending, start = freeze(*parts), _Pending(), 0
     for name, part in zip(names, parts, strict=True):
         end = start + part.out_features
         setattr(parent, name, _Share(merged, slice(start, end), pending))

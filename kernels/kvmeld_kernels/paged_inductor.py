@@ -56,15 +56,18 @@ def list_items(reads: Reads) -> Items:
 
 
 def paged_attention(q: Tensor, cache: Tensor, items: Items, scale: float | Tensor) -> Tensor:
-    # Axes: item, KV head, query head in its group, slot in the page, head_dim.
-    k, v = (cache[items.page, half].float()[:, :, None] for half in (0, 1))
-    grouped = stored(q.float().unflatten(1, (cache.shape[2], -1)))[items.query][:, :, :, None]
-    visible = items.visible[:, None, None]
-    scores = torch.where(visible, (grouped * k).sum(-1) * scale, -1e30)
-    top = scores.amax(-1)
-    weights = torch.where(visible, (scores - top[..., None]).exp(), 0.0)
+    # Axes: item, KV head, slot in the page, head_dim.
+    k, v = (cache[items.page, half].float() for half in (0, 1))
     # Masking `v` by `visible` instead would make Inductor vectorise the strided axis.
-    partial = (weights[..., None] * torch.where(v.abs() < torch.inf, v, 0.0)).sum(3)
+    v, visible = torch.where(v.abs() < torch.inf, v, 0.0), items.visible[:, None]
+    grouped = stored(q.float().unflatten(1, (cache.shape[2], -1)))[items.query]
+    heads = []
+    for query in grouped.unbind(2):  # unrolled, a group's heads share each load of a key
+        scores = torch.where(visible, stored((query[:, :, None] * k).sum(-1)) * scale, -1e30)
+        top = scores.amax(-1)
+        weights = stored(torch.where(visible, (scores - top[..., None]).exp(), 0.0))
+        heads.append((top, weights, (weights[..., None] * v).sum(2)))
+    top, weights, partial = (torch.stack(each, dim=2) for each in zip(*heads, strict=True))
     # Merge each query's pages, as flash decoding does.
     tops = top[items.of_query]
     shares = (tops - tops.amax(1, keepdim=True)).exp()

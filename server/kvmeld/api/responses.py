@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _KEEP_ALIVE_SECONDS = 1.0
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def error_body(error: RequestError) -> Json:
@@ -48,33 +49,43 @@ class Completion:
         return self._head | {"object": "chat.completion", "choices": choices} | ending
 
     async def stream(self) -> AsyncIterator[str]:
+        """Whatever has arrived goes out in one write."""
         opening = {"delta": {"role": "assistant", "content": ""}}
-        yield "".join(self._chunk([self._choice(i, opening)]) for i in range(self._request.n))
-        unfinished, last = self._request.n, list[Json]()
+        text = "".join(self._chunk([self._choice(i, opening)]) for i in range(self._request.n))
+        unfinished, last, inbox = self._request.n, list[Json](), self._ticket.inbox
+        self._keep_alive()
         while True:
+            if text and inbox.empty():
+                yield text
+                text = ""
             try:
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    event = await self._ticket.receive()
-            except TimeoutError:
-                yield ": keep-alive\n\n"
-                continue
+                event = await self._ticket.receive()
             except RequestError as error:
-                yield _sse(error_body(error))
+                text += _sse(error_body(error))
                 break
             if isinstance(event, Done):
-                yield self._ending(last, event)
+                text += self._ending(last, event)
                 break
-            if isinstance(event, Drafted):
-                yield self._chunk([self._choice(0, {"delta": {"draft": event.text}})])
+            if event is None:
+                text += ": keep-alive\n\n"
+            elif isinstance(event, Drafted):
+                text += self._chunk([self._choice(0, {"delta": {"draft": event.text}})])
             elif isinstance(event, Delta):
-                text = self._delta(event)
+                text += self._delta(event)
                 if event.finish:  # the last choice's end waits, to carry `collaboration`
                     last = [self._choice(event.choice, {"delta": {}}, finish=event.finish)]
                     unfinished -= 1
                     text += self._chunk(last) if unfinished else ""
-                if text:
-                    yield text
-        yield "data: [DONE]\n\n"
+        yield text + "data: [DONE]\n\n"
+
+    def _keep_alive(self, tokens_before: int | None = None) -> None:
+        """Wake the stream after each second without a token, until the request ends."""
+        ticket = self._ticket
+        if not ticket.ended:
+            if self._tokens == tokens_before and ticket.inbox.empty():
+                ticket.inbox.put_nowait(None)
+            loop = asyncio.get_running_loop()
+            loop.call_later(_KEEP_ALIVE_SECONDS, self._keep_alive, self._tokens)
 
     def _delta(self, event: Delta) -> str:
         self._tokens += 1
@@ -146,4 +157,4 @@ def _logprob(candidate: Candidate) -> Json:
 
 def _sse(data: Json) -> str:
     # ASCII only: some clients would take a raw U+2028 or U+0085 for the end of the line.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {_encode(data)}\n\n"

@@ -10,6 +10,7 @@ import socket
 from contextlib import suppress
 
 import uvicorn
+import uvloop
 
 from kvmeld.api.app import create_app
 from kvmeld.api.tracing import tracer
@@ -29,7 +30,7 @@ def serve(settings: Settings) -> None:
     # uvicorn drains, then raises the signal again, which must not pre-empt stopping the worker.
     with _listen(settings) as listener, suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: None)
-        asyncio.run(_run(settings, listener))
+        uvloop.run(_run(settings, listener))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -52,7 +53,9 @@ class _Server(uvicorn.Server):
         patience = math.ceil(settings.drain_timeout) + _LAST_WORDS_SECONDS
         app = create_app(pool, settings)
         super().__init__(
-            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=patience)
+            uvicorn.Config(
+                app, log_level="warning", access_log=False, timeout_graceful_shutdown=patience
+            )
         )
         self._pool, self._drain_seconds = pool, settings.drain_timeout
 

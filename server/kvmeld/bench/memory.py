@@ -9,16 +9,28 @@ import psutil
 _INTERVAL_SECONDS = 0.1
 
 
+def resident(pid: int) -> int:
+    return _resident(_family(pid))
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    return [process := psutil.Process(pid), *process.children(recursive=True)]
+
+
+def _resident(family: list[psutil.Process]) -> int:
+    return sum(each.memory_info().rss for each in family)
+
+
 @contextmanager
 def watch_memory(pid: int) -> Iterator[list[int]]:
     """Yields a list that fills with samples, in bytes, of a process and its descendants."""
-    family = [process := psutil.Process(pid), *process.children(recursive=True)]
+    family = _family(pid)
     samples, over = list[int](), threading.Event()
 
     def watch() -> None:
         while True:
             last = over.is_set()
-            samples.append(sum(each.memory_info().rss for each in family))
+            samples.append(_resident(family))
             if last:
                 return
             over.wait(_INTERVAL_SECONDS)

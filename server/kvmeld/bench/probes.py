@@ -8,7 +8,7 @@ from statistics import median
 import psutil
 
 from kvmeld.bench.local_server import local_server, serve_arguments
-from kvmeld.bench.memory import watch_memory
+from kvmeld.bench.memory import resident, watch_memory
 from kvmeld.bench.senders import Timing, over_http
 from kvmeld.bench.timing import percentiles
 from kvmeld.bench.workloads import Json, Requests, Sizes
@@ -33,6 +33,7 @@ async def run_probes(flags: Json, longest: int) -> Figures:
     start = time.perf_counter()
     with local_server(*serve_arguments(flags)) as server:
         figures = {"seconds to ready": time.perf_counter() - start}
+        figures["GB when ready"] = resident(server.process.pid) / 1e9
         probes = _Probes(pair, server.url, server.process.pid)
         await probes.send(probes.make(Sizes(64, 4, 4)))
         if pair.bridge:
@@ -53,16 +54,17 @@ class _Probes:
 
     async def working_memory(self, longest: int, token_bytes: int) -> Figures:
         """The sharer reads ever more of one text, so the KV in use is that of the latest prompt."""
-        body, figures, idle = self.make(Sizes(longest, 1, 1), "sharer_only"), {}, 0
+        body, peaks = self.make(Sizes(longest, 1, 1), "sharer_only"), []
         text = body["messages"][0]["content"]
-        for part in (8, 4, 2, 1):
-            messages = [{"role": "user", "content": text[: len(text) // part]}]
+        for part in (text[: len(text) // 2], text):
             with watch_memory(self._pid) as memory:
-                await self.send(body | {"messages": messages})
-            idle, tokens = idle or memory[0], longest // part
-            beyond = max(memory) - idle - tokens * token_bytes
-            figures[f"MB beyond the KV, prefilling {tokens} tokens"] = beyond / 1e6
-        return {"GB when ready": idle / 1e9} | figures
+                await self.send(body | {"messages": [{"role": "user", "content": part}]})
+            peaks.append(max(memory))
+        kv = longest // 2 * token_bytes
+        return {
+            f"MB more KV, from {longest // 2} to {longest} tokens": kv / 1e6,
+            "MB more memory at the peak": (peaks[1] - peaks[0]) / 1e6,
+        }
 
     async def side_memory(self) -> Figures:
         """Steps are timed past the draft's end, where none checks a guess."""
@@ -116,15 +118,19 @@ class _Probes:
     async def frontend(self) -> Figures:
         """What the client waits beyond the worker's time, and the HTTP process's CPU time."""
         body, process = self.make(Sizes(64, 1, 1), "receiver_only"), psutil.Process(self._pid)
-        singles = [await self.send(body) for _ in range(50)]
-        before = sum(process.cpu_times()[:2])
-        streamed = await self.send(body | {"max_tokens": 1000})
-        spent = sum(process.cpu_times()[:2]) - before
-        return {
-            "ms that HTTP adds to a request": 1000
-            * median(t.total - t.stages["total"] for t in singles),
-            "ms that HTTP adds to a token": 1000
-            * (streamed.total - streamed.stages["total"])
-            / len(streamed.tokens),
-            "ms of the HTTP process's CPU time a token": 1000 * spent / len(streamed.tokens),
-        }
+
+        async def added(tokens: int) -> float:
+            await asyncio.sleep(0.01)  # for the previous request's log line
+            timing = await self.send(body | {"max_tokens": tokens})
+            return 1000 * (timing.total - timing.stages["total"])
+
+        figures = {"ms that HTTP adds to a request": median([await added(1) for _ in range(100)])}
+        figures["ms that it adds to a token"] = await added(200) / 200
+        for streams, tokens in (1, 1000), (16, 250):
+            before = sum(process.cpu_times()[:2])
+            await asyncio.gather(
+                *(self.send(body | {"max_tokens": tokens}) for _ in range(streams))
+            )
+            spent = (sum(process.cpu_times()[:2]) - before) / (streams * tokens)
+            figures[f"ms of its CPU time a token, {streams} at once"] = 1000 * spent
+        return figures

@@ -5,8 +5,9 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import suppress
 from http.client import HTTPConnection
+from queue import Empty, LifoQueue
 from typing import NamedTuple
 
 from kvmeld.bench.plain import Plain
@@ -17,6 +18,7 @@ from kvmeld.request import ChatRequest
 from kvmeld_adapters.errors import InputError
 
 _MOST_STREAMS = 4096
+_REUSE_SECONDS = 2  # the server closes a connection that is idle for 5
 
 
 class Timing(NamedTuple):
@@ -42,15 +44,23 @@ Send = Callable[[Json], Awaitable[Timing]]
 
 def over_http(url: str) -> Send:
     """The client shares the server's cores, so it is the lightest, and parses only at the end."""
-    threads = ThreadPoolExecutor(_MOST_STREAMS)
+    threads, idle = ThreadPoolExecutor(_MOST_STREAMS), LifoQueue[tuple[float, HTTPConnection]]()
+
+    def connect() -> HTTPConnection:
+        with suppress(Empty):
+            since, connection = idle.get_nowait()
+            if time.perf_counter() - since < _REUSE_SECONDS:
+                return connection
+            connection.close()
+        return HTTPConnection(url.removeprefix("http://"))
 
     def stream(body: Json) -> Timing:
-        data = json.dumps(body | {"stream": True, "return_token_ids": True})
-        with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
-            connection.connect()
-            start = time.perf_counter()
-            connection.request("POST", "/v1/collaborate", data.encode())
-            lines = [(time.perf_counter(), line) for line in connection.getresponse()]
+        data = json.dumps(body | {"stream": True, "return_token_ids": True}).encode()
+        connection, start = connect(), time.perf_counter()
+        connection.request("POST", "/v1/collaborate", data)
+        with connection.getresponse() as response:
+            lines = [(time.perf_counter(), line) for line in response]
+        idle.put((time.perf_counter(), connection))
         chunks = [
             (at, json.loads(text.removeprefix(b"data: "))) for at, text in lines if b"{" in text
         ]

@@ -81,6 +81,8 @@ class Worker:
         if (workers := self._settings.worker_count) > 1:  # threads that share a core spin in vain
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
             shared["OMP_NUM_THREADS"] = str(max(cores // workers, 1))
+        if self._settings.log_format == "json":
+            shared["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         return shared | dict(os.environ) | {"GLIBC_TUNABLES": tunables}
 
     async def _relay(

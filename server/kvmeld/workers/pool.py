@@ -24,18 +24,21 @@ _REMEMBERED_CONVERSATIONS = 10_000
 
 
 class Ticket:
-    """A request in flight. It ends with `Done` or an error, which `receive` raises."""
+    """A request in flight. It ends with `Done` or an error, which `receive` raises.
+
+    None in its inbox only wakes the reader.
+    """
 
     def __init__(self, key: int, request: ChatRequest, scope: str) -> None:
         self.key, self.request, self.scope = key, request, scope
-        self.inbox: asyncio.Queue[Event] = asyncio.Queue()
+        self.inbox: asyncio.Queue[Event | None] = asyncio.Queue()
         self.worker: Worker | None = None
-        self.accepted = self.started = False
+        self.accepted = self.started = self.ended = False
         self.moves = 0
         self.on_event: Callable[[Event], None] = lambda event: None  # as it arrives, read or not
         self.deadline: asyncio.TimerHandle | None = None
 
-    async def receive(self) -> Event:
+    async def receive(self) -> Event | None:
         if isinstance(event := await self.inbox.get(), RequestError):
             raise event
         return event
@@ -81,12 +84,13 @@ class Pool:
         if self._tickets.pop(ticket.key, None) is None:
             return
         assert ticket.deadline and ticket.worker
+        ticket.ended = True
         ticket.deadline.cancel()
         ticket.worker.keys.discard(ticket.key)
         if ticket.worker.channel and isinstance(last, RequestError):
             ticket.worker.channel.send(ticket.key, "cancel")
-        ticket.on_event(last)
         ticket.inbox.put_nowait(last)
+        asyncio.get_running_loop().call_soon(ticket.on_event, last)  # once the client has it
 
     def end_all(self) -> None:
         for ticket in list(self._tickets.values()):
