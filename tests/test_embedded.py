@@ -11,8 +11,8 @@ from kvmeld.engines.embedded.graphs import GraphedSteps
 from kvmeld.engines.embedded.one_token import OneTokenSteps
 from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.scheduler import Scheduler
+from kvmeld.engines.embedded.speculation import MOST_GUESSES
 from kvmeld.engines.interface import Job, Sampling
-from kvmeld.engines.options import GUESSES
 from kvmeld_kernels import paged
 from support import (
     CASES,
@@ -219,4 +219,4 @@ def test_speculation_changes_no_draft_and_stops_where_it_fails(tmp_path, options
     good = service.pairs["twin"].receiver
     assert 20 < (work := speculate(good, 1)).accepted < work.guessed
     assert speculate(good, 3).accepted > 20 and speculate(good, 6).guessed < 10
-    assert 0 < speculate(pair.receiver, 1).guessed <= 24 + GUESSES
+    assert 0 < speculate(pair.receiver, 1).guessed <= 24 + MOST_GUESSES

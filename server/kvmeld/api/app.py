@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi import FastAPI, Request, Response, Security
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from fastapi.security import HTTPBearer
@@ -73,11 +73,11 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
     metrics, created = Metrics(), int(time.time())
     watchers: set[asyncio.Task[None]] = set()
     bearer = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []  # for the docs
-    v1 = APIRouter(prefix="/v1", dependencies=bearer)
     chat: Json = {"responses": schemas.errors(), "openapi_extra": schemas.COLLABORATE}
+    chat["dependencies"] = bearer
 
-    @v1.post("/collaborate", **chat)
-    @v1.post("/chat/completions", **chat)
+    @app.post("/v1/collaborate", **chat)
+    @app.post("/v1/chat/completions", **chat)
     async def collaborate(http: Request) -> Response:
         """OpenAI's chat completion, answered by two models together. Both paths are the same."""
         record = Record(http.headers, metrics, settings.otlp_endpoint)
@@ -98,7 +98,7 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
             return _refusal(error, headers)
         return _Stream(completion.stream(), settings.request_timeout + _LAST_WORDS_SECONDS, headers)
 
-    @v1.get("/models", responses=schemas.errors(401, 503))
+    @app.get("/v1/models", dependencies=bearer, responses=schemas.errors(401, 503))
     async def models(http: Request) -> schemas.ModelList:
         """What requests may give as their `model`."""
         authorize(http, settings)
@@ -131,7 +131,6 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
             RequestError(error.detail, status=error.status_code), {**(error.headers or {})}
         )
 
-    app.include_router(v1)
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
     if settings.cors_origin:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}

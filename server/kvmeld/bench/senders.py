@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import re
+import socket
 import time
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from http.client import HTTPConnection
 from queue import Empty, LifoQueue
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from kvmeld.bench.plain import Plain
 from kvmeld.bench.workloads import Json
@@ -18,6 +21,7 @@ from kvmeld.request import ChatRequest
 from kvmeld_adapters.errors import InputError
 
 _MOST_STREAMS = 4096
+_ENDINGS = b"\r\n0\r\n\r\n", b"}}"  # of a stream, and of a refusal
 _REUSE_SECONDS = 2  # the server closes a connection that is idle for 5
 
 
@@ -43,26 +47,38 @@ Send = Callable[[Json], Awaitable[Timing]]
 
 
 def over_http(url: str) -> Send:
-    """The client shares the server's cores, so it is the lightest, and parses only at the end."""
-    threads, idle = ThreadPoolExecutor(_MOST_STREAMS), LifoQueue[tuple[float, HTTPConnection]]()
+    """The client shares the server's cores, so it is a bare socket, parsed only at the end."""
+    threads, idle = ThreadPoolExecutor(_MOST_STREAMS), LifoQueue[tuple[float, socket.socket]]()
+    address = urlsplit(url)
 
-    def connect() -> HTTPConnection:
+    def connect() -> socket.socket:
         with suppress(Empty):
             since, connection = idle.get_nowait()
             if time.perf_counter() - since < _REUSE_SECONDS:
                 return connection
             connection.close()
-        return HTTPConnection(url.removeprefix("http://"))
+        return socket.create_connection((address.hostname, address.port or 80))
 
     def stream(body: Json) -> Timing:
-        data = json.dumps(body | {"stream": True, "return_token_ids": True}).encode()
-        connection, start = connect(), time.perf_counter()
-        connection.request("POST", "/v1/collaborate", data)
-        with connection.getresponse() as response:
-            lines = [(time.perf_counter(), line) for line in response]
+        text = json.dumps(body | {"stream": True, "return_token_ids": True})
+        head = f"POST /v1/collaborate HTTP/1.1\r\nHost: kvmeld\r\nContent-Length: {len(text)}"
+        request, connection, data, arrivals = (
+            f"{head}\r\n\r\n{text}".encode(),
+            connect(),
+            bytearray(),
+            [],
+        )
+        start = time.perf_counter()
+        connection.sendall(request)
+        while not data.endswith(_ENDINGS):
+            if not (more := connection.recv(65_536)):
+                raise InputError("the server closed the connection")
+            data += more
+            arrivals.append((len(data), time.perf_counter()))
         idle.put((time.perf_counter(), connection))
         chunks = [
-            (at, json.loads(text.removeprefix(b"data: "))) for at, text in lines if b"{" in text
+            (arrivals[bisect_left(arrivals, (match.end(),))][1], json.loads(match[0]))
+            for match in re.finditer(rb"{.*}", data)
         ]
         end, last = chunks[-1]
         if "error" in last:

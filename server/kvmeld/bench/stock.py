@@ -9,7 +9,7 @@ from typing import Any
 
 from kvmeld.bench.senders import Send, Timing
 from kvmeld.bench.workloads import Json
-from kvmeld.engines.options import GUESSES, EngineOptions
+from kvmeld.engines.options import EngineOptions
 from kvmeld.engines.vllm import arguments
 from kvmeld.methods.pair import Pair
 from kvmeld.methods.t2t import with_draft
@@ -74,7 +74,7 @@ def text_to_text(pair: Pair, sharer: Stock, receiver: Stock) -> Send:
 @contextmanager
 def stock_pair(pair: Pair, options: EngineOptions, speculate: bool) -> Iterator[Send]:
     drafter = {"method": "draft_model", "model": str(pair.receiver.folder)}
-    config = drafter | {"num_speculative_tokens": GUESSES} if speculate else None
+    config = drafter | {"num_speculative_tokens": arguments.GUESSES} if speculate else None
     with (
         closing(Stock(pair.sharer, options, speculative_config=config)) as sharer,
         closing(Stock(pair.receiver, options)) as receiver,

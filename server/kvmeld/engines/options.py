@@ -8,7 +8,6 @@ import torch
 from kvmeld_adapters.errors import InputError
 
 CPU_KV_BYTES = 4 * 2**30
-GUESSES = 4  # that a speculator makes for each step of a draft
 MOST_JOBS = 3  # past this, batching uses the arithmetic better than speculation does
 
 

@@ -15,9 +15,9 @@ from kvmeld.engines.embedded.paged_model import PagedModel
 from kvmeld.engines.embedded.pages import Pages
 from kvmeld.engines.embedded.runner import Runner
 from kvmeld.engines.embedded.scheduler import Scheduler
-from kvmeld.engines.embedded.speculation import Speculation
+from kvmeld.engines.embedded.speculation import MOST_GUESSES, Speculation
 from kvmeld.engines.interface import Capture, Job, Output, Sampling
-from kvmeld.engines.options import CPU_KV_BYTES, GUESSES, EngineOptions, too_little_memory
+from kvmeld.engines.options import CPU_KV_BYTES, EngineOptions, too_little_memory
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_kernels.aot import CompileError
 from kvmeld_kernels.linear import freeze_linears
@@ -89,7 +89,7 @@ class EmbeddedEngine:
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         if job.most_tokens + (job.side.kv.shape[2] if job.side else 0) > self.capacity(job.model):
             raise ValueError(f"the job can never fit in the KV pages of {job.model.name}")
-        if job.speculator and job.most_tokens + 4 * GUESSES > self.context(job.speculator):
+        if job.speculator and job.most_tokens + 4 * MOST_GUESSES > self.context(job.speculator):
             job = replace(job, speculator=None)
         runner = self.runners[job.model]
         sequence = runner.add(job)

@@ -60,9 +60,9 @@ class Runner:
             if count:
                 self._accept(chunk, tokens[row : row + count], logits[row : row + count])
                 row += count
-                continue
-            self.scheduler.advance(chunk)
-            if sequence.finish and chunk.end == len(sequence.tokens):
+            else:
+                self.scheduler.advance(chunk)
+            if sequence in self.outputs and sequence.computed == len(sequence.tokens):
                 kv = self.model.capture(sequence) if sequence.job.capture else None
                 self._emit(sequence, Output(finish=sequence.finish, kv=kv))
 
@@ -81,7 +81,9 @@ class Runner:
                 break
         sequence.guessed += len(guesses)
         sequence.accepted += sum(output.accepted for output in outputs)
-        self.scheduler.advance(chunk._replace(end=len(sequence.tokens) - 1))
+        self.scheduler.advance(
+            chunk._replace(end=len(sequence.tokens) - (not outputs[-1].accepted))
+        )
         for output in (outputs[0]._replace(guessed=len(guesses)), *outputs[1:]):
             self._emit(sequence, output)
 

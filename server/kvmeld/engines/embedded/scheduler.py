@@ -117,7 +117,8 @@ class Scheduler:
     def extend(self, chunk: Chunk, guesses: list[int]) -> Chunk:
         """Add guesses to a chunk that samples, if pages for them are free."""
         sequence = chunk.sequence
-        guesses = guesses[: sequence.job.most_tokens - chunk.end - 1]
+        # A guess at the last token saves a step only if that token needs its KV.
+        guesses = guesses[: sequence.job.most_tokens - chunk.end - (not sequence.job.capture)]
         if not guesses or not chunk.sampled:
             return chunk
         end = chunk.end + len(guesses)

@@ -5,16 +5,19 @@ sequence, the job's *shadow*. The job never waits for a shadow that has no pages
 models still cannot deadlock.
 """
 
+import asyncio
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kvmeld.engines.embedded.runner import Runner
 from kvmeld.engines.embedded.scheduler import STEP_GUESSES, Sequence
-from kvmeld.engines.interface import Job
-from kvmeld.engines.options import GUESSES, MOST_JOBS
+from kvmeld.engines.interface import Job, Output
+from kvmeld.engines.options import MOST_JOBS
 from kvmeld_adapters.models import LanguageModel
 
-_EXPECTED = 7  # at a time
+MOST_GUESSES = 7  # for one job in one step
+_LEAST_CHANCE = 0.25  # that a run of guesses is right, by the guesser, for another to pay
 _TRIAL_GUESSES, _LEAST_ACCEPTED = 24, 0.3
 
 
@@ -22,10 +25,23 @@ _TRIAL_GUESSES, _LEAST_ACCEPTED = 24, 0.3
 class _Shadow:
     runner: Runner
     sequence: Sequence
+    chance: float = 1.0
 
-    @property
-    def alive(self) -> bool:
-        return self.sequence in self.runner.outputs
+    def guesses(self, target: Sequence) -> list[int] | None:
+        """None: it has more to add in its next step."""
+        sequence, outputs = self.sequence, self.runner.outputs[self.sequence]
+        while not outputs.empty():
+            if isinstance(output := outputs.get_nowait(), Output):
+                self.chance *= math.exp(output.logprob)
+        wanted = min(MOST_GUESSES, target.job.most_tokens - len(target.tokens))
+        guesses = sequence.tokens[len(target.tokens) :][:wanted]
+        decoding = len(sequence.tokens) - sequence.computed <= MOST_GUESSES
+        more = len(guesses) < wanted and self.chance >= _LEAST_CHANCE and decoding
+        return None if more else guesses
+
+    def restart(self, target: Sequence) -> None:
+        self.sequence.rewind(target.tokens)
+        self.runner.outputs[self.sequence], self.chance = asyncio.Queue(), 1.0
 
 
 class Speculation:
@@ -40,10 +56,9 @@ class Speculation:
         for target in runner.scheduler.running:
             shadow, own = self._shadows.get(target), _expected(target)
             if shadow and shadow.sequence in shadow.runner.scheduler.running:
-                own = shadow.sequence.tokens[len(target.tokens) :][:GUESSES]
-                behind = len(shadow.sequence.tokens) - shadow.sequence.computed
-                if len(own) < GUESSES and behind <= GUESSES and not guessing:
+                if (ready := shadow.guesses(target)) is None and not guessing:
                     return False
+                own = ready or []
             guesses[target] = own[:room]
             room -= len(guesses[target])
         runner.guesses = guesses
@@ -62,11 +77,12 @@ class Speculation:
             elif not shadow:
                 own = self._runners[job.speculator]
                 endless = replace(job.sampling, max_tokens=2**62, stop_ids=frozenset())
-                sequence = own.add(Job(job.speculator, target.tokens[:], endless, scope=job.scope))
+                copy = Job(job.speculator, target.tokens[:], endless, top=0, scope=job.scope)
+                sequence = own.add(copy)
                 sequence.shared_end = min(sequence.shared_end, len(target.tokens))
                 self._shadows[target] = _Shadow(own, sequence)
-            elif shadow.alive:
-                shadow.sequence.rewind(target.tokens)
+            elif shadow.sequence in shadow.runner.outputs:
+                shadow.restart(target)
 
     def drop(self, target: Sequence) -> None:
         if shadow := self._shadows.pop(target, None):
@@ -81,7 +97,7 @@ def _expected(target: Sequence) -> list[int]:
     in_step = (
         target.accepted == target.guessed and target.tokens[-1] in job.expected[count - 1 : count]
     )
-    return list(job.expected[count : count + _EXPECTED]) if in_step else []
+    return list(job.expected[count : count + MOST_GUESSES]) if in_step else []
 
 
 def _pays(target: Sequence) -> bool:

@@ -4,12 +4,13 @@ import os
 import sys
 from typing import Any
 
-from kvmeld.engines.options import GUESSES, MOST_JOBS, EngineOptions
+from kvmeld.engines.options import MOST_JOBS, EngineOptions
 from kvmeld.engines.vllm.memory import Allowance
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel
 
 TESTED_LINE = "0.32"
+GUESSES = 4  # that a speculator makes for each step of a draft
 PLUGIN = "kvmeld.engines.vllm.connector"
 WORKER_EXTENSION = f"{PLUGIN}.WorkerExtension"
 
