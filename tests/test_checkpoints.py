@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from kvmeld.cli.main import app
 from kvmeld_adapters.c2c import layer_maps
 from kvmeld_adapters.checkpoints import load
-from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
+from kvmeld_adapters.checkpoints.fit import check_fit
+from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.errors import InputError
 from support import (
     CASES,

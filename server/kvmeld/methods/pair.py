@@ -14,7 +14,8 @@ from kvmeld.settings import AdapterEntry, ModelEntry
 from kvmeld_adapters.c2c.alignment import Aligner
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.chat import Messages, with_system
-from kvmeld_adapters.checkpoints.load import check_fit, load_for_pair, locate
+from kvmeld_adapters.checkpoints.fit import check_fit
+from kvmeld_adapters.checkpoints.load import load_for_pair, locate
 from kvmeld_adapters.checkpoints.scores import AuditScores, read_scores
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError

@@ -15,6 +15,8 @@ import threading
 import traceback
 from functools import partial
 
+import uvloop
+
 from kvmeld.console import show_logs
 from kvmeld.environment import bound_kernel_caches
 from kvmeld.events import RequestError
@@ -84,4 +86,4 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     bound_kernel_caches()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    uvloop.run(_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
+from kvmeld_adapters.checkpoints.fit import check_fit
+from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.config import BridgeConfig
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError

@@ -5,7 +5,8 @@ import torch
 from kvmeld_adapters.c2c import layer_maps
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.c2c.latent import LatentSpace
-from kvmeld_adapters.checkpoints.load import check_fit, load_adapter
+from kvmeld_adapters.checkpoints.fit import check_fit
+from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.config import Alignment, FuserConfig, FuserShape, LatentConfig
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel, can_share_ids
