@@ -20,6 +20,7 @@ from support import (
     GREEDY,
     ask,
     ask_all,
+    assert_close,
     assert_idle,
     body_for,
     check_case,
@@ -173,9 +174,26 @@ def test_idle_pages_are_few_and_the_oldest_go_first():
     pages = Pages(5, most_idle=2)
     held = [pages.take() for _ in range(3)]
     for key, page in zip(b"abc", held, strict=True):
-        pages.publish(key, page)
+        pages.publish(key, page, key - 1, [key])
     pages.release(held)
     assert pages.free == 4 and [pages.share(key) for key in b"abc"] == [*held[:2], None]
+    assert [pages.after(key)[1] for key in b"ab"] == [[ord("b")], ()]
+
+
+def test_a_prefix_is_shared_up_to_its_last_token():
+    service = make_service([entry_for(BRIDGED)])
+    first, second = (
+        body_for(BRIDGED) | {"sharer_messages": user("river sea " * 9 + end * 20)}
+        for end in ("old ", "key ")
+    )
+    render = service.pairs[BRIDGED["name"]].sharer.tokenizer.render
+    ids = (render(body["sharer_messages"]).ids for body in (first, second))
+    shared = next(i for i, (a, b) in enumerate(zip(*ids, strict=False)) if a != b)
+    ask_all(service, [first])
+    (warm,), cold = ask_all(service, [second]), plain_answer(service, second)
+    assert shared % 16 and warm.done.work["sharer"].cached == shared
+    assert_close(warm.first, cold.first)
+    assert (warm.done.draft_ids, warm.tokens) == (cold.draft, cold.tokens)
 
 
 @pytest.mark.parametrize("wrong_at", [None, 0, 3, 9])

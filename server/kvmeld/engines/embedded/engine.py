@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _ARENA_SHARE = 0.25
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
-_COMMITTED_BYTES = 2**28  # of each pool, so that the first requests take no page faults
+_COMMITTED_BYTES = 2**30  # of each pool at most, so that the first requests take no page faults
 _MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
 
 
@@ -142,7 +142,8 @@ class EmbeddedEngine:
         runner, cuda = self.runners[model], self.device.type == "cuda"
         paged, scheduler = runner.model, runner.scheduler
         log.info("Compiling %s", model.name)
-        paged.pool[:, : _COMMITTED_BYTES // paged.pool[:, 0].nbytes].zero_()
+        pages = scheduler.pages_for(self.options.cpu_prefix_tokens) * self.options.interactive
+        paged.pool[:, : min(pages, _COMMITTED_BYTES // paged.pool[:, 0].nbytes)].zero_()
         try:
             paged.layers = compile_layers(paged.decoder)
             if not cuda:

@@ -1,7 +1,6 @@
 """A hooked model with its pool of KV pages: resume, side memory, forward pass and capture."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,9 +15,11 @@ from kvmeld_kernels.rope import Rope
 
 Layer = Callable[[Tensor, Rope, Attend], Tensor]
 
+_WORTH_SKIPPING = 32  # tokens
 
-class _KVWritten(Exception):
-    """Ends a step's last layer, when nothing is sampled."""
+
+class _Attended(Exception):
+    """Ends a layer at its attention, with what that gave."""
 
 
 def paged_attend(
@@ -36,9 +37,25 @@ def paged_attend(
     """An `Attend`, once what precedes `q` is given. With no `reads`, it only writes."""
     kernels.write_kv(cache, slots, k, v)
     if reads is None:
-        raise _KVWritten
+        return q
     out = kernels.paged_attention(q, cache, reads, options["scaling"])
     return out if side is None else kernels.add_side_attention(out, q, rope, cache, side)
+
+
+def _finish_only(keep: Tensor, layer: Layer, hidden: Tensor, rope: Rope, attend: Attend) -> Tensor:
+    """Of the last layer, the tokens that are not sampled need only their KV."""
+
+    def stop(*inputs: Any) -> Tensor:
+        raise _Attended(attend(*inputs))
+
+    try:
+        return layer(hidden, rope, stop)
+    except _Attended as attended:
+        out = attended.args[0][keep]
+    if not len(keep):
+        return hidden
+    own = layer(hidden[:, keep], (rope[0][:, keep], rope[1][:, keep]), lambda *_: out)
+    return hidden.index_copy(1, keep, own)
 
 
 class PagedModel:
@@ -62,6 +79,9 @@ class PagedModel:
     def fill(self, sequence: Sequence) -> None:
         """Write what a job brings with it into its new pages."""
         resume, side = sequence.job.resume, sequence.job.side
+        if sequence.copy:
+            source, target = sequence.copy
+            self.pool[:, target] = self.pool[:, source]
         if resume is not None:
             for page, kv in zip(sequence.pages, resume.split(self.page_size, 2), strict=False):
                 self.pool[:, page, :, :, : kv.shape[2]] = kv.transpose(2, 3)
@@ -74,16 +94,18 @@ class PagedModel:
 
     def forward(self, batch: Batch) -> Tensor:
         batch, windows = batch.to(self.decoder.device), self.decoder.windows
-        attending = batch.depth - (not len(batch.keep))
+        kept = len(batch.keep)
 
         def run_layer(index: int, hidden: Tensor, rope: Rope) -> Tensor:
-            if index < batch.depth:
-                reads = batch.reads[windows[index]] if index < attending else None
-                state = rope, self.caches[index], batch.slots, reads, batch.side.get(index)
-                with suppress(_KVWritten):
-                    attend = partial(paged_attend, self.kernels, *state)
-                    return self.layers[index](hidden, rope, attend)
-            return hidden
+            if index >= batch.depth:
+                return hidden
+            last = index == batch.depth - 1
+            reads = batch.reads[windows[index]] if kept or not last else None
+            state = rope, self.caches[index], batch.slots, reads, batch.side.get(index)
+            layer, attend = self.layers[index], partial(paged_attend, self.kernels, *state)
+            if last and (not kept or len(batch.ids) - kept > _WORTH_SKIPPING):
+                return _finish_only(batch.keep, layer, hidden, rope, attend)
+            return layer(hidden, rope, attend)
 
         return self.decoder.forward(batch.ids, batch.positions, batch.keep, run_layer)
 

@@ -15,7 +15,8 @@ class Pages:
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
         self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._keys: dict[int, tuple[bytes, bytes]] = {}  # its own, and the previous page's
+        self._after: dict[bytes, tuple[int, Sequence[int]]] = {}
 
     @property
     def free(self) -> int:
@@ -41,9 +42,13 @@ class Pages:
         while len(self._idle) > self._most_idle:
             self._evict()
 
-    def publish(self, key: bytes, page: int) -> None:
+    def publish(self, key: bytes, page: int, previous: bytes, tokens: Sequence[int]) -> None:
         if self._by_key.setdefault(key, page) == page:
-            self._keys[page] = key
+            self._keys[page], self._after[previous] = (key, previous), (page, tokens)
+
+    def after(self, key: bytes) -> tuple[int, Sequence[int]]:
+        """The latest page to have continued a prefix, and its tokens, if it is still there."""
+        return self._after.get(key, (SCRATCH_PAGE, ()))
 
     def share(self, key: bytes) -> int | None:
         """Hold the page that was published under `key`, if it is still there."""
@@ -54,5 +59,8 @@ class Pages:
 
     def _evict(self) -> None:
         page, _ = self._idle.popitem(last=False)
-        del self._by_key[self._keys.pop(page)]
+        key, previous = self._keys.pop(page)
+        del self._by_key[key]
+        if self.after(previous)[0] == page:
+            del self._after[previous]
         self._blank.append(page)

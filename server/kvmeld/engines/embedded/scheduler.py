@@ -5,6 +5,8 @@ There are no prefill and decode phases: each sequence's computed tokens catch up
 
 import time
 from collections import deque
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from kvmeld.engines.embedded.pages import Pages
@@ -26,6 +28,7 @@ class Sequence:
         self.computed = 0
         self.pages: list[int] = []
         self.side_pages: list[int] = []
+        self.copy: tuple[int, int] | None = None  # a cached page that begins as one of its own does
         self.side_length = job.side.kv.shape[2] if job.side else 0
         self.pace = job.side.pace if job.side else Pace()
         self.waiting_since = time.perf_counter()
@@ -112,7 +115,9 @@ class Scheduler:
         sequence, size = chunk.sequence, self.page_size
         sequence.computed = chunk.end
         for index in range(chunk.start // size, min(chunk.end, sequence.shared_end) // size):
-            self.pages.publish(sequence.key(index, size), sequence.pages[index])
+            key, previous = sequence.key(index, size), sequence.key(index - 1, size)
+            tokens = sequence.tokens[index * size : (index + 1) * size]
+            self.pages.publish(key, sequence.pages[index], previous, tokens)
 
     def extend(self, chunk: Chunk, guesses: list[int]) -> Chunk:
         """Add guesses to a chunk that samples, if pages for them are free."""
@@ -152,6 +157,19 @@ class Scheduler:
             sequence.cached = (start + len(known)) * size
         return known
 
+    def _borrow(self, sequence: Sequence) -> None:
+        """A shared prefix seldom ends with a page: take its last tokens by copying one."""
+        start, sequence.copy = sequence.computed, None
+        own = sequence.tokens[start : min(len(sequence.tokens) - 1, sequence.shared_end)]
+        if not own:
+            return
+        index = start // self.page_size
+        page, theirs = self.pages.after(sequence.key(index - 1, self.page_size))
+        if count := len(list(takewhile(bool, map(eq, own, theirs)))):
+            sequence.copy, sequence.computed = (page, sequence.pages[index]), start + count
+            if len(sequence.tokens) == len(sequence.job.ids):
+                sequence.cached = sequence.computed
+
     def _catch_up(self, sequence: Sequence) -> None:
         """Skip what others have computed meanwhile: prompts that arrive together share too."""
         start = sequence.computed // self.page_size
@@ -184,6 +202,7 @@ class Scheduler:
         sequence.side_pages = [self.pages.take() for _ in range(side)]
         resume = sequence.job.resume
         sequence.computed = len(known) * self.page_size if resume is None else resume.shape[2]
+        self._borrow(sequence)
         sequence.queued += time.perf_counter() - sequence.waiting_since
         self.running.append(sequence)
         return True
