@@ -68,6 +68,8 @@ def test_fused_prefixes_make_way_and_lose_their_ends_first():
     arena.used = 10 * block
     prefixes.trim()
     assert len(prefixes.find("own", ids)) == 2 and prefixes.bytes == 2 * block
+    (few := FusedPrefixes(arena, most_tokens=20)).keep("own", ids, kv)
+    assert few.bytes == block
 
 
 @pytest.mark.parametrize("form", ["project", "fuse", "gate"])

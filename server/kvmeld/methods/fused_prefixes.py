@@ -1,5 +1,6 @@
 """Fused KV from earlier prompts. Without alignment, a token's depends only on those up to it."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -16,8 +17,8 @@ _ARENA_SHARE = 0.25
 class FusedPrefixes:
     """It lives in arena room that no request has reserved. An `owner` is a scope and a pair."""
 
-    def __init__(self, arena: Budget) -> None:
-        self._arena, self.bytes = arena, 0
+    def __init__(self, arena: Budget, most_tokens: int = sys.maxsize) -> None:
+        self._arena, self._most_blocks, self.bytes = arena, most_tokens // _BLOCK, 0
         self._blocks: OrderedDict[bytes, Tensor] = OrderedDict()  # the first is evicted first
 
     def find(self, owner: object, ids: Sequence[int]) -> list[Tensor]:
@@ -35,7 +36,7 @@ class FusedPrefixes:
         self.trim()
 
     def trim(self) -> None:
-        while self.bytes > self._room:
+        while self.bytes > self._room or len(self._blocks) > self._most_blocks:
             self.bytes -= self._blocks.popitem(last=False)[1].nbytes
 
     @property

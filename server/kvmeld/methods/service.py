@@ -1,11 +1,13 @@
 """Answers requests: admits each, lets its method prepare the answering job, and runs that."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from kvmeld.engines.budget import Budget
 from kvmeld.engines.interface import Engine, Job
+from kvmeld.engines.options import EngineOptions
 from kvmeld.events import Accepted, Event, Load, ModelInfo, RequestError, Started
 from kvmeld.methods.alone import receiver_only, sharer_only
 from kvmeld.methods.answer import write_answers
@@ -34,7 +36,8 @@ METHODS: dict[Method, Callable[[Turn], Awaitable[Job]]] = {
 class Service:
     def __init__(self, pairs: list[Pair], engine: Engine, max_running: int) -> None:
         self.pairs, self.engine = {pair.name: pair.for_serving() for pair in pairs}, engine
-        self._prefixes = FusedPrefixes(engine.arena)
+        most = EngineOptions.cpu_prefix_tokens if engine.device.type == "cpu" else sys.maxsize
+        self._prefixes = FusedPrefixes(engine.arena, most)
         self._turns, self._accepted, self._waiting = Budget(max_running), 0, 0
 
     def models(self) -> list[ModelInfo]:
