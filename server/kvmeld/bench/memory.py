@@ -14,7 +14,8 @@ def resident(pid: int) -> int:
 
 
 def _family(pid: int) -> list[psutil.Process]:
-    return [process := psutil.Process(pid), *process.children(recursive=True)]
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
 
 
 def _resident(family: list[psutil.Process]) -> int:
