@@ -46,11 +46,8 @@ async def run_probes(flags: Json, longest: int) -> Figures:
 
 class _Probes:
     def __init__(self, pair: Pair, url: str, pid: int) -> None:
-        self.send, self.make, self._pid = (
-            over_http(url),
-            Requests(pair.receiver.tokenizer).make,
-            pid,
-        )
+        self.send, self._pid = over_http(url), pid
+        self.make = Requests(pair.receiver.tokenizer).make
 
     async def working_memory(self, longest: int, token_bytes: int) -> Figures:
         """The sharer reads ever more of one text, so the KV in use is that of the latest prompt."""

@@ -28,6 +28,7 @@ Baseline = Callable[[], AbstractContextManager[Send]]
 
 PLAIN, STOCK, SPECULATING = "plain", "vLLM t2t", "vLLM t2t, speculating"
 _WARM_UP = Sizes(64, 4, 8)
+_PATIENCE_SECONDS = 86_400  # many long prompts at once outlast the default on a CPU
 _CUDA_KV_MEMORY = "16GiB"  # which leaves room for the baselines
 
 
@@ -50,6 +51,7 @@ async def run_suite(flags: Json, plan: Plan) -> list[Json]:
     if lacking := set(methods) - set(pair.methods):
         raise InputError(f"{pair.name} serves {', '.join(pair.methods)}, not {min(lacking)}")
     baselines = _baselines(pair, options, plan.beside)
+    flags = flags | {"request_timeout": _PATIENCE_SECONDS}
     if options.device.type == "cuda":
         flags = flags | {"kv_cache_memory": _CUDA_KV_MEMORY}
     with local_server(*serve_arguments(flags)) as server:
@@ -93,7 +95,7 @@ class _Suite:
     async def alone(self, method: str, prompt_tokens: int, concurrency: int) -> Json:
         pair, plan, dtype = self._pair, self._plan, self._options.dtype
         answer = plan.max_tokens or (64 if method == "c2c" else 32)
-        sizes = Sizes(prompt_tokens, answer, plan.max_draft_tokens)
+        sizes = Sizes(max(prompt_tokens, self.requests.shortest), answer, plan.max_draft_tokens)
         row: Json = {"sharer": pair.sharer.name, "receiver": pair.receiver.name, "method": method}
         row |= {"device": str(self._options.device), "dtype": str(dtype).removeprefix("torch.")}
         row |= sizes._asdict() | {"concurrency": concurrency}

@@ -9,12 +9,11 @@ import torch
 
 from kvmeld_adapters.c2c import layer_maps
 from kvmeld_adapters.c2c.fuser import Fuser
-from kvmeld_adapters.chat import ChatTokenizer
+from kvmeld_adapters.chat import ChatTokenizer, Messages
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.checkpoints.card import make_card
 from kvmeld_adapters.config import BridgeConfig, FuserConfig
 from kvmeld_adapters.draft_kv.bridge import Bridge
-from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel, download_model, open_model
 
 Json = dict[str, Any]
@@ -26,6 +25,7 @@ WORDS = (
     "storm violin desert teacher harbor lantern mountain wolf train secret orchard mirror"
 )
 _BRIDGE_LAYERS = 4
+_FEWEST_WORDS = 3
 
 
 class Sizes(NamedTuple):
@@ -70,26 +70,19 @@ def _write(adapter: Bridge | Fuser, folder: Path) -> str:
 
 
 class Requests:
-    """Each is greedy, ignores EOS, asks for a long draft, and differs from its first word on."""
+    """Each is greedy, ignores EOS, asks for a long draft, and begins with words of its own."""
 
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer, self._seeds = tokenizer, count()
+        self.shortest = self._length(_asking(WORDS.split()[:_FEWEST_WORDS]))
 
     def make(self, sizes: Sizes, method: str | None = None) -> Json:
-        rng, words = random.Random(next(self._seeds)), WORDS.split()
-        text = "".join(f" {rng.choice(words)}" for _ in range(3))
-        while True:
-            messages = [
-                {"role": "user", "content": f"{text.strip()}. Write a long story with these words."}
-            ]
-            missing = sizes.prompt_tokens - len(self._tokenizer.render(messages).ids)
-            if missing <= 0:
-                break
-            text += "".join(f" {rng.choice(words)}" for _ in range(max(1, missing // 8)))
-        if missing < -16:
-            raise InputError(f"the shortest prompt has {sizes.prompt_tokens - missing} tokens")
+        rng, known = random.Random(next(self._seeds)), WORDS.split()
+        words = rng.choices(known, k=_FEWEST_WORDS)
+        while (missing := sizes.prompt_tokens - self._length(_asking(words))) > 0:
+            words += rng.choices(known, k=max(1, missing // 8))
         return {
-            "messages": messages,
+            "messages": _asking(words),
             "method": method,
             "temperature": 0,
             "repetition_penalty": 1,
@@ -97,3 +90,10 @@ class Requests:
             "max_tokens": sizes.max_tokens,
             "max_draft_tokens": sizes.max_draft_tokens,
         }
+
+    def _length(self, messages: Messages) -> int:
+        return len(self._tokenizer.render(messages).ids)
+
+
+def _asking(words: list[str]) -> Messages:
+    return [{"role": "user", "content": f"{' '.join(words)}. Write a long story with these words."}]
