@@ -100,8 +100,8 @@ def test_compiled_with_sliding_windows(tmp_path):
 
 
 def test_long_rows_are_read_in_tiles(monkeypatch):
-    monkeypatch.setattr(paged, "_TILE_SCORES", 1)
-    monkeypatch.setattr(paged, "_LEAST_TILE_QUERIES", 5)
+    monkeypatch.setattr(paged, "_TILE_SCORES", 200)
+    monkeypatch.setattr(paged, "_TILE_QUERIES", 5)
     check_all_together(make_service(ENTRIES))
 
 

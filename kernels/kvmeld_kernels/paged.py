@@ -15,8 +15,8 @@ from torch import Tensor
 
 from kvmeld_kernels.rope import Rope, unrotate
 
-_TILE_SCORES = 2**18  # for each query head of a group
-_LEAST_TILE_QUERIES = 32
+_TILE_SCORES = 2**20  # for each query head of a group
+_TILE_QUERIES = 256  # at most: half of the last square of scores is wasted
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Reads:
             reading = [t for t in range(row_start, row_end) if first[t] < last[t]]
             if not reading:
                 continue
-            step = max(_TILE_SCORES // last[reading[-1]], _LEAST_TILE_QUERIES)
+            step = min(max(_TILE_SCORES // last[reading[-1]], 1), _TILE_QUERIES)
             for start in range(reading[0], reading[-1] + 1, step):
                 end = min(start + step, reading[-1] + 1)
                 # Whole multiples of 16 entries let oneDNN reuse its kernels.

@@ -62,10 +62,7 @@ async def run_suite(flags: Json, plan: Plan) -> list[Json]:
             for case in product(methods, plan.prompt_tokens, plan.concurrency)
         ]
         for name, baseline in baselines.items():  # one at a time, to fit in memory
-            with baseline() as theirs:
-                await theirs(suite.requests.make(_WARM_UP))
-                for row in rows:
-                    await suite.compare(row, name, theirs, rows)
+            await suite.beside(name, baseline, rows)
     return rows
 
 
@@ -109,7 +106,13 @@ class _Suite:
         bound = self._machine._asdict() | {"seconds": least, "share": share}
         return row | {"kvmeld": figures, "peak_bytes": max(memory), "limit": bound, "beside": {}}
 
-    async def compare(self, row: Json, name: str, theirs: Send, rows: list[Json]) -> None:
+    async def beside(self, name: str, baseline: Baseline, rows: list[Json]) -> None:
+        with baseline() as theirs:
+            await theirs(self.requests.make(_WARM_UP))
+            for row in rows:
+                await self._compare(row, name, theirs, rows)
+
+    async def _compare(self, row: Json, name: str, theirs: Send, rows: list[Json]) -> None:
         """One request is compared by its median time, and several by their throughput."""
         log.info("%s, %d tokens in, beside %s", row["method"], row["prompt_tokens"], name)
         ours, concurrency = row["kvmeld"], row["concurrency"]

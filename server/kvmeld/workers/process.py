@@ -61,6 +61,7 @@ async def _serve(end: socket.socket) -> None:
             tasks[key].cancel()
     watcher.cancel()
     service.engine.close()
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks
 
 
 async def _answer(

@@ -18,7 +18,7 @@ from kvmeld_adapters.models import LanguageModel
 
 MOST_GUESSES = 7  # for one job in one step
 _LEAST_CHANCE = 0.25  # that a run of guesses is right, by the guesser, for another to pay
-_TRIAL_GUESSES, _LEAST_ACCEPTED = 24, 0.3
+_TRIAL_GUESSES, _LEAST_ACCEPTED = 24, 0.2
 
 
 @dataclass
