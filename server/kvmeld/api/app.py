@@ -2,22 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response, Security
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
+from fastapi.responses import FileResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
 
 from kvmeld.api import schemas
+from kvmeld.api.asgi import EventStream, Shortcut
 from kvmeld.api.intake import authorize, read_request
 from kvmeld.api.metrics import Metrics
 from kvmeld.api.record import Record
@@ -26,6 +26,7 @@ from kvmeld.events import Accepted, RequestError
 from kvmeld.settings import Settings
 from kvmeld.workers.pool import Pool, Ticket
 
+_CHAT_PATHS = "/v1/collaborate", "/v1/chat/completions"
 _PLAYGROUND = Path(__file__).parent / "playground"
 _OWN_FILES_ONLY = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -33,19 +34,6 @@ _OWN_FILES_ONLY = {
 _LAST_WORDS_SECONDS = 5  # past the deadline, for a stream's error to be read
 
 Lifespan = Callable[[FastAPI], AbstractAsyncContextManager[None]]
-
-
-class _Stream(StreamingResponse):
-    """Gives up on a client that stops reading. `_end_when_gone` hears of a hang-up."""
-
-    def __init__(self, events: AsyncIterator[str], seconds: float, headers: dict[str, str]) -> None:
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, 200, headers | unbuffered, "text/event-stream")
-        self._seconds = seconds
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.stream_response(send), self._seconds)
 
 
 async def _end_when_gone(http: Request, pool: Pool, ticket: Ticket) -> None:
@@ -76,8 +64,8 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
     chat: Json = {"responses": schemas.errors(), "openapi_extra": schemas.COLLABORATE}
     chat["dependencies"] = bearer
 
-    @app.post("/v1/collaborate", **chat)
-    @app.post("/v1/chat/completions", **chat)
+    @app.post(_CHAT_PATHS[0], **chat)
+    @app.post(_CHAT_PATHS[1], **chat)
     async def collaborate(http: Request) -> Response:
         """OpenAI's chat completion, answered by two models together. Both paths are the same."""
         record = Record(http.headers, metrics, settings.otlp_endpoint)
@@ -96,7 +84,8 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
         except RequestError as error:
             record.see(error)
             return _refusal(error, headers)
-        return _Stream(completion.stream(), settings.request_timeout + _LAST_WORDS_SECONDS, headers)
+        patience = settings.request_timeout + _LAST_WORDS_SECONDS
+        return EventStream(completion.stream(), patience, headers)
 
     @app.get("/v1/models", dependencies=bearer, responses=schemas.errors(401, 503))
     async def models(http: Request) -> schemas.ModelList:
@@ -132,6 +121,7 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
         )
 
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
+    app.add_middleware(Shortcut, _CHAT_PATHS, collaborate)
     if settings.cors_origin:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=settings.cors_origin, **allowed)

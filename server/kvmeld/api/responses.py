@@ -13,6 +13,8 @@ from kvmeld.workers.pool import Ticket
 
 Json = dict[str, Any]
 
+LAST_EVENT = "data: [DONE]\n\n"
+
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _KEEP_ALIVE_SECONDS = 1.0
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -76,7 +78,7 @@ class Completion:
                     last = [self._choice(event.choice, {"delta": {}}, finish=event.finish)]
                     unfinished -= 1
                     text += self._chunk(last) if unfinished else ""
-        yield text + "data: [DONE]\n\n"
+        yield text + LAST_EVENT
 
     def _keep_alive(self, tokens_before: int | None = None) -> None:
         """Wake the stream after each second without a token, until the request ends."""

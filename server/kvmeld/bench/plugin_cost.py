@@ -51,16 +51,16 @@ async def run_plugin_cost(flags: Json, requests: int) -> dict[str, float]:
             prompts = [
                 receiver.tokenizer.render(make(_SIZES)["messages"]).ids for _ in range(batch)
             ]
-            streams: dict[str, Iterable[AsyncIterator[Any]]] = {
-                "stock": (stock.generate(ids, sampling.max_tokens) for ids in prompts),
-                "side memory": (
-                    ours.run(Job(receiver, ids, sampling, side=side)) for ids in prompts
-                ),
-                "fused cache": map(ours.run, [await resumed(ids) for ids in prompts]),
+            jobs = {
+                "side memory": [Job(receiver, ids, sampling, side=side) for ids in prompts],
+                "fused cache": [await resumed(ids) for ids in prompts],
             }
-            for kind, group in streams.items():
-                samples[f"ms a step, {batch} at once: {kind}"].append(await _step_seconds(group))
-    return {name: 1000 * median(values[1:]) for name, values in samples.items()}  # less the warm-up
+            step = await _step_seconds(stock.generate(ids, sampling.max_tokens) for ids in prompts)
+            samples[f"ms a stock step, {batch} at once"].append(1000 * step)
+            for kind, own in jobs.items():
+                cost = await _step_seconds(map(ours.run, own)) / step
+                samples[f"times that with a {kind}, {batch} at once"].append(cost)
+    return {name: median(values[1:]) for name, values in samples.items()}  # less the warm-up
 
 
 async def _step_seconds(streams: Iterable[AsyncIterator[Any]]) -> float:

@@ -25,7 +25,10 @@ def table(rows: list[Json]) -> str:
             stages = (f"{stage} {s * 1000:.1f}" for stage, s in ours["stages"].items() if s)
             lines += [f"\n{_CASE.format(**row)}", _line("kvmeld", ours)]
             for name, other in row["beside"].items():
-                lines.append(f"{_line(name, other)}  speed-up {other['speedup']:.2f} x")
+                speedup = (
+                    f"{other['speedup']:.2f} x, at {other['kvmeld_total']['p50'] * 1000:.0f} ms"
+                )
+                lines.append(f"{_line(name, other)}  speed-up {speedup}")
             share, peak = row["limit"]["share"], row["peak_bytes"] / 1e9
             lines.append(
                 f"  {share:.0%} of the limit; {peak:.1f} GB; by stage: {', '.join(stages)}"

@@ -27,6 +27,7 @@ from kvmeld_kernels.side import SideMemory
 
 log = logging.getLogger(__name__)
 
+_SERVING_CPU_BYTES = 3 * 10**9  # of KV: with it full, the bundled pair stays under 8 GB
 _ARENA_SHARE = 0.25
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
 _COMMITTED_BYTES = 2**30  # of each pool at most, so that the first requests take no page faults
@@ -127,7 +128,8 @@ class EmbeddedEngine:
 
     def _share_out_memory(self, models: Collection[LanguageModel]) -> int:
         """Set up the arena, and return how many pages each model gets: the same for all."""
-        total = self.options.kv_cache_bytes or CPU_KV_BYTES
+        on_a_cpu = _SERVING_CPU_BYTES if self.options.interactive else CPU_KV_BYTES
+        total = self.options.kv_cache_bytes or on_a_cpu
         if self.device.type == "cuda" and not self.options.kv_cache_bytes:
             torch.cuda.empty_cache()
             total = int(torch.cuda.mem_get_info(self.device)[0] * _CUDA_FREE_SHARE)
