@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from kvmeld_adapters.files import claim_folder
 from kvmeld_adapters.messages import MessageStore
 from kvmeld_adapters.meter import Meter
 
+_MOST_EAGER_ROWS = 128  # compiling would take longer than it saves
+
 
 class Workplace(NamedTuple):
     out: Path
@@ -40,6 +43,8 @@ def audit_served(
     place: Workplace,
 ) -> Json:
     options = engine_options(settings).offline()
+    if sum(len(each[: plan.limit]) for each in rows) <= _MOST_EAGER_ROWS:
+        options = replace(options, compile=False)
     (pair,) = load_pairs(settings.models, options.device, options.dtype, settings.trust_remote_code)
     adapter_only = None
     if pair.bridge:  # before the engine, which takes most of the memory that is left
