@@ -25,10 +25,8 @@ def table(rows: list[Json]) -> str:
             stages = (f"{stage} {s * 1000:.1f}" for stage, s in ours["stages"].items() if s)
             lines += [f"\n{_CASE.format(**row)}", _line("kvmeld", ours)]
             for name, other in row["beside"].items():
-                speedup = (
-                    f"{other['speedup']:.2f} x, at {other['kvmeld_total']['p50'] * 1000:.0f} ms"
-                )
-                lines.append(f"{_line(name, other)}  speed-up {speedup}")
+                speedup, ms = other["speedup"], other["kvmeld_total"]["p50"] * 1000
+                lines.append(f"{_line(name, other)}  speed-up {speedup:.2f} x, at {ms:.0f} ms")
             share, peak = row["limit"]["share"], row["peak_bytes"] / 1e9
             lines.append(
                 f"  {share:.0%} of the limit; {peak:.1f} GB; by stage: {', '.join(stages)}"
