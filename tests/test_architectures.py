@@ -65,9 +65,8 @@ def test_neutral_adapters_change_nothing(tmp_path, receiver, dtype):
             tmp_path / "fuser", "c2c", sharer, model(receiver), gate=0, alignment=alignment
         ),
     ]
-    service = make_service(
-        entries, None, dtype, compile=receiver == "gemma3" and dtype == torch.bfloat16
-    )
+    compiled = receiver == "gemma3" and dtype == torch.float32  # which another test compiles too
+    service = make_service(entries, None, dtype, compile=compiled)
     body = GREEDY | {"model": "bridge", "messages": CHAT}
     (alone,) = ask_all(service, [body | {"method": "receiver_only"}])
     for name in ("bridge", "fuser"):

@@ -51,9 +51,8 @@ def test_a_private_fact_reaches_the_answer(engine_name):
             count += word in answer["choices"][0]["message"]["content"].lower()
         return count
 
-    flags = ["--engine", engine_name, *(["--eager"] if engine_name == "vllm" else [])]
     with (
-        local_server(*flags) as server,
+        local_server("--engine", engine_name, "--eager") as server,  # the long tests compile
         httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client,
     ):
         assert recalled("draft_kv") >= 8
