@@ -26,7 +26,7 @@ from kvmeld_adapters.c2c import layer_maps
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.config import BridgeConfig, FuserConfig
-from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.models import download_model, open_model, pick_device
 
 ROOT = Path(__file__).parent / "conformance"
@@ -222,7 +222,7 @@ def random_entry(folder, method, sharer, receiver, gate=1.0, **settings):
     if method == "c2c":
         adapter = Fuser(FuserConfig(hidden_dim=16, intermediate_dim=24, **common))
     else:
-        adapter = Bridge(BridgeConfig(max_draft_tokens=20, **common))
+        adapter = PaperBridge(BridgeConfig(max_draft_tokens=20, **common))
         for weight in adapter.parameters():
             weight.data.normal_(std=sharer.shape.width**-0.5)
     adapter.gate_logit.data.fill_(gate)

@@ -9,7 +9,7 @@ import torch
 from kvmeld.methods.drafts import make_messages
 from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.config import BridgeConfig
-from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.messages import Ask
 from kvmeld_adapters.training.bridge import warm_start
@@ -67,7 +67,7 @@ def test_the_warm_start_recovers_the_receivers_own_kv(name):
     asks = [Ask((7, 8), rng.choices(range(500), k=30)) for _ in range(12)]
     held_out, *sent = messages(lm, asks, layers)
     batch = [(Example([7, 8], m.ids, None, None), m, [(i, i) for i in range(30)]) for m in sent]
-    bridge = Bridge(BridgeConfig(sharer=lm.spec, receiver=lm.spec, layer_map={1: 1, 3: 3}))
+    bridge = PaperBridge(BridgeConfig(sharer=lm.spec, receiver=lm.spec, layer_map={1: 1, 3: 3}))
     decoder = lm.load_hooked(DEVICE, torch.float32)
     warm_start.fit(bridge.to(DEVICE), decoder, [batch], [], WarmStart(ridge=1e-7, gate_logit=20))
     for layer, (keys, values), own in zip(layers, bridge(held_out.kv), held_out.kv, strict=True):

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -58,19 +59,59 @@ class _AdapterConfig(Strict):
         assert self.receiver.kv_heads
         return self.receiver.kv_heads
 
+    @property
+    def receiver_layers(self) -> list[int]:
+        return sorted(self.layer_map)
+
+    @property
+    def sharer_layers(self) -> list[int]:
+        return sorted(set(self.layer_map.values()))
+
+
+def _ascending(layers: list[int]) -> list[int]:
+    if layers != sorted(set(layers)):
+        raise ValueError("the layers must be in ascending order, with none repeated")
+    return layers
+
+
+Layers = Annotated[list[NonNegativeInt], Field(min_length=1), AfterValidator(_ascending)]
+
+
+class WideSizes(Strict):
+    token_rank: PositiveInt = 384  # the code's size, from the first of the sharer's layers
+    context_rank: PositiveInt = 96  # and from each of the others
+    prompt_readers: PositiveInt = 1  # how many of the prompt's last tokens read the message
+
+
+class WideShape(WideSizes):
+    sharer_layers: Layers
+    receiver_layers: Layers
+
 
 class BridgeConfig(_AdapterConfig):
     method: Literal["draft_kv"] = "draft_kv"
+    layer_map: dict[NonNegativeInt, NonNegativeInt] = {}  # for the paper's form
+    wide: WideShape | None = None
     max_draft_tokens: PositiveInt = 512
     evidence_prompt: str | None = None  # the system message for evidence that brings none
     answer_ratio: float | None = Field(None, gt=0, le=100)  # default answer cap over draft cap
     paced_layers: list[NonNegativeInt] | None = None  # each reads one draft token at a time
     source: Literal["draft", "prompt"] = "draft"  # whose KV is sent
 
+    @property
+    def receiver_layers(self) -> list[int]:
+        return self.wide.receiver_layers if self.wide else super().receiver_layers
+
+    @property
+    def sharer_layers(self) -> list[int]:
+        return self.wide.sharer_layers if self.wide else super().sharer_layers
+
     @model_validator(mode="after")
-    def _paces_mapped_layers(self) -> Self:
+    def _has_one_form(self) -> Self:
+        if bool(self.layer_map) == bool(self.wide):
+            raise ValueError("a bridge needs either a layer_map or a wide shape, and not both")
         paced = self.paced_layers or []
-        if len(set(paced)) < len(paced) or not set(paced) < set(self.layer_map):
+        if paced and (len(set(paced)) < len(paced) or not set(paced) < set(self.layer_map)):
             raise ValueError("paced_layers must be some, but not all, of the layer_map's")
         if paced and self.source == "prompt":
             raise ValueError("paced_layers follow a draft, so the source cannot be the prompt")

@@ -29,7 +29,7 @@ class Item(NamedTuple):
     ids: Sequence[int]
     keep: int = 0  # how many of its last tokens get logits
     positions: Sequence[int] | None = None  # for `ids`; None: 0, 1, 2, ...
-    resume: Tensor | None = None  # every layer's KV for some leading `ids`
+    resume: Tensor | None = None  # KV for some leading `ids`, at the top layers or at all
     side: SideMemory | None = None
     hidden: Tensor | None = None  # [tokens, width], the input of the first layer that runs
 
@@ -119,7 +119,8 @@ class Batch:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         k, v = self._padded(k), self._padded(v)
         if self._past:
-            k, v = (torch.cat(both, dim=1) for both in zip(self._past[layer], (k, v), strict=True))
+            past = self._past[layer - self.decoder.shape.layers]
+            k, v = (torch.cat(both, dim=1) for both in zip(past, (k, v), strict=True))
         return self._attention(q, k, v, self._mask(self.decoder.windows[layer]), scale)
 
     def read_side(self, layer: int, q: Tensor, rope: Rope) -> Tensor:
@@ -136,7 +137,7 @@ class Batch:
         sizes = self.tensor([side.kv.shape[2] for side in self._sides])
         mask = self.tensor(range(keys.shape[1])) < sizes[:, None, None, None]
         keys = self.decoder.norm_keys(layer, keys)
-        return self._attention(unrotate(q, rope), keys, values, mask, None)
+        return self._attention(unrotate(q, rope), keys, values, mask, None) * reads
 
     def _padded(self, x: Tensor) -> Tensor:
         blank = x.new_zeros(len(self.lengths), max(self.lengths), *x.shape[1:])

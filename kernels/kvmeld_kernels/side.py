@@ -7,15 +7,19 @@ from torch import Tensor
 
 
 class Pace(NamedTuple):
-    """At `layers`, token `start + i` reads entry `i` alone, and any other token reads nothing."""
+    """At `layers`, token `start + i` reads entry `i` alone, and any other token reads nothing.
+
+    At the other layers, each token from `first_reader` on reads every entry.
+    """
 
     layers: Sequence[int] = ()
     start: int | None = None  # None: no token reads anything there
+    first_reader: int = 0
 
     def spans(self, layer: int, tokens: range, entries: int) -> tuple[list[int], list[int]]:
         """For each token, the first entry that it reads at `layer`, and the one past its last."""
         if layer not in self.layers:
-            return [0] * len(tokens), [entries] * len(tokens)
+            return [0] * len(tokens), [entries if i >= self.first_reader else 0 for i in tokens]
         start = tokens.stop if self.start is None else self.start
         edges = [min(max(i - start, 0), entries) for i in range(tokens.start, tokens.stop + 1)]
         return edges[:-1], edges[1:]

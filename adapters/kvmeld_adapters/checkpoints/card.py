@@ -31,6 +31,12 @@ def _models(adapter: Adapter) -> dict[str, ModelSpec]:
     return {f"{role} {n}": spec for role, specs in roles for n, spec in enumerate(specs, 1)}
 
 
+def _listed(layers: list[int]) -> str:
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f"{layers[0]} to {layers[-1]}"
+    return ", ".join(map(str, layers))
+
+
 def describe(adapter: Adapter) -> dict[str, str]:
     facts = {"Method": str(adapter.config.method)}
     for role, spec in _models(adapter).items():
@@ -39,8 +45,10 @@ def describe(adapter: Adapter) -> dict[str, str]:
     facts["Parameters"] = f"{count:,} in {str(dtype).removeprefix('torch.')}"
     if isinstance(adapter, LatentSpace):
         return facts | {"Latent width": str(adapter.config.latent_width)}
-    pairs = sorted(adapter.config.layer_map.items())
-    facts["Layers (receiver <- sharer)"] = ", ".join(f"{r} <- {s}" for r, s in pairs)
+    config = adapter.config
+    mapped = ", ".join(f"{r} <- {s}" for r, s in sorted(config.layer_map.items()))
+    every = f"each of {_listed(config.receiver_layers)} <- {_listed(config.sharer_layers)}"
+    facts["Layers (receiver <- sharer)"] = mapped or every
     gates = adapter.gate_logit.float()
     if isinstance(adapter, Fuser):
         facts["Open gates"] = f"{int((gates > 0).sum())} of {gates.numel()}"
@@ -48,7 +56,8 @@ def describe(adapter: Adapter) -> dict[str, str]:
         projector = ", after a projector" if adapter.config.projected_width else ""
         facts["Form"] = adapter.config.form + projector
     else:
-        facts["Paced layers"] = ", ".join(map(str, adapter.paced_layers)) or "none"
+        facts["Form"] = "wide, with a null entry" if adapter.config.wide else "the paper's"
+        facts["Paced layers"] = _listed(adapter.paced_layers) or "none"
         facts["Gates"] = f"{gates.tanh().min():.2f} to {gates.tanh().max():.2f}"
         drafts = f"a draft of up to {adapter.config.max_draft_tokens} tokens"
         facts["Message"] = drafts if adapter.config.source == "draft" else "the sharer's prompt"

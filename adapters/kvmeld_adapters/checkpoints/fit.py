@@ -11,8 +11,8 @@ def check_fit(adapter: Bridge | Fuser, sharer: LanguageModel, receiver: Language
     """Refuse models whose KV is not the shape that the adapter was made for."""
     config = adapter.config
     for role, wanted, model, deepest in (
-        ("receiver", config.receiver, receiver, max(config.layer_map)),
-        ("sharer", config.sharer, sharer, max(config.layer_map.values())),
+        ("receiver", config.receiver, receiver, max(config.receiver_layers)),
+        ("sharer", config.sharer, sharer, max(config.sharer_layers)),
     ):
         actual = model.spec
         if (

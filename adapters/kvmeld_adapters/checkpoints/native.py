@@ -13,8 +13,10 @@ from torch import Tensor
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.c2c.latent import LatentSpace
 from kvmeld_adapters.checkpoints.scores import AUDIT
-from kvmeld_adapters.config import AdapterConfig
+from kvmeld_adapters.config import AdapterConfig, BridgeConfig
 from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.draft_kv.paper import PaperBridge
+from kvmeld_adapters.draft_kv.wide import WideBridge
 from kvmeld_adapters.errors import InputError
 
 Adapter = Bridge | Fuser | LatentSpace
@@ -39,7 +41,11 @@ def empty(config: AdapterConfig) -> Adapter:
     with torch.device("meta"):
         if config.method == "c2c_latent":
             return LatentSpace(config)
-        return Bridge(config) if config.method == "draft_kv" else Fuser(config)
+        return make_bridge(config) if config.method == "draft_kv" else Fuser(config)
+
+
+def make_bridge(config: BridgeConfig) -> Bridge:
+    return WideBridge(config) if config.wide else PaperBridge(config)
 
 
 def check_tensors(

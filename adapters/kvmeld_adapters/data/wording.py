@@ -14,7 +14,7 @@ from kvmeld_adapters.yaml_files import read_named_yaml
 Evidence = Literal["split", "sharer", "both"]
 
 
-def _template(*names: str) -> AfterValidator:
+def template(*names: str) -> AfterValidator:
     def check(text: str) -> str:
         for _, name, spec, conversion in Formatter().parse(text):
             if name not in (None, *names) or spec or conversion:
@@ -24,14 +24,14 @@ def _template(*names: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-_Prompt = Annotated[str, _template("question", "options", "letters", "context")]
+_Prompt = Annotated[str, template("question", "options", "letters", "context")]
 
 
 class Reply(Strict):
     """A form of the reference answer."""
 
     prefix: str = ""  # forced, and not scored
-    text: Annotated[str, _template("answer", "letter", "solution")] = "{answer}"
+    text: Annotated[str, template("answer", "letter", "solution")] = "{answer}"
     ends: bool = True
     after_lead: bool = False  # the prefix is what the draft says before it names a choice
 
@@ -40,9 +40,9 @@ class Wording(Strict):
     prompt: _Prompt = "{context}{question}"
     sharer: _Prompt | None = None  # instead of `prompt`
     system: str | None = None
-    option: Annotated[str, _template("letter", "text")] = "{letter}. {text}"
-    context: Annotated[str, _template("paragraphs")] = "{paragraphs}\n\n"  # dropped with none
-    paragraph: Annotated[str, _template("title", "text")] = "{text}"
+    option: Annotated[str, template("letter", "text")] = "{letter}. {text}"
+    context: Annotated[str, template("paragraphs")] = "{paragraphs}\n\n"  # dropped with none
+    paragraph: Annotated[str, template("title", "text")] = "{text}"
     replies: list[Reply] = [Reply()]
 
 

@@ -1,55 +1,41 @@
-"""The bridge: linear maps from a draft's KV to a side memory, and a gate for each KV head."""
+"""A bridge maps a draft's KV to a side memory, with a gate for each receiver KV head."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from kvmeld_adapters.config import BridgeConfig
-from kvmeld_kernels.side import Pace, SideMemory
+from kvmeld_kernels.side import SideMemory
 
 
-class Bridge(nn.Module):
-    """Each tensor's first axis follows the receiver's layers that it serves, in ascending order.
+class Bridge(nn.Module, ABC):
+    """What the paper's form and the wide form have in common."""
 
-    A paced layer reads one entry at a time, so it has a map for values and none for keys.
-    """
+    extra_entries = 0  # that a side memory has, beyond one for each draft token
 
     def __init__(self, config: BridgeConfig) -> None:
         super().__init__()
         self.config = config
-        self.receiver_layers = sorted(config.layer_map)
-        self.sharer_layers = sorted(set(config.layer_map.values()))
+        self.receiver_layers, self.sharer_layers = config.receiver_layers, config.sharer_layers
         self.paced_layers = sorted(config.paced_layers or ())
-        self.attending_layers = [r for r in self.receiver_layers if r not in self.paced_layers]
-        self.is_paced = [layer in self.paced_layers for layer in self.receiver_layers]
-        widths = config.receiver.kv_width, config.sharer.kv_width
-        self.weight = nn.Parameter(torch.zeros(len(self.attending_layers), 2, *widths))  # K, V
-        if self.paced_layers:
-            self.paced_weight = nn.Parameter(torch.zeros(len(self.paced_layers), *widths))
-        self.gate_logit = nn.Parameter(torch.zeros(len(config.layer_map), config.receiver_heads))
-
-    def source(self, layer: int) -> int:
-        """Which of the captured layers a receiver's layer reads."""
-        return self.sharer_layers.index(self.config.layer_map[layer])
+        self.gate_logit = nn.Parameter(
+            torch.zeros(len(self.receiver_layers), config.receiver_heads)
+        )
 
     def forward(self, kv: Tensor) -> Tensor:
         """Map pre-RoPE KV [sharer_layers, 2, tokens, heads, head_dim] to a side memory's.
 
-        The result is [receiver_layers, 2, tokens, heads, head_dim], before the receiver's k-norm.
-        Attention is linear in its values, so the gates are folded into them.
+        The result is [receiver_layers, 2, entries, heads, head_dim], before the receiver's k-norm.
         """
-        sent, mapped = kv.flatten(3), {}
-        for layer, weight in zip(self.attending_layers, self.weight, strict=True):
-            mapped[layer] = sent[self.source(layer)] @ weight.mT.to(kv.dtype)
-        for index, layer in enumerate(self.paced_layers):
-            values = sent[self.source(layer), 1] @ self.paced_weight[index].T.to(kv.dtype)
-            mapped[layer] = torch.stack([torch.zeros_like(values), values])
-        projected = torch.stack([mapped[layer] for layer in self.receiver_layers])
-        keys, values = projected.unflatten(-1, (self.config.receiver_heads, -1)).unbind(1)
-        gates = self.gate_logit.tanh().to(kv.dtype)[:, None, :, None]
-        return torch.stack([keys, values * gates], dim=1)
+        return self.project(kv, [kv.shape[2]])[0]
 
+    @abstractmethod
+    def project(self, kv: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+        """`forward`, for several drafts that are joined along the token axis."""
+
+    @abstractmethod
     def side_memory(
         self,
         kv: Tensor,
@@ -58,18 +44,9 @@ class Bridge(nn.Module):
         prefix_tokens: int,
         opening: int | None = 0,
     ) -> SideMemory:
-        """`kv` is what `forward` gave. The receiver's `prompt` ends with its answer's prefix.
+        """`kv` is what `forward` gave. The receiver's `prompt` ends with its answer's prefix."""
 
-        Paced layers show each draft token, from `opening` on, as the answer reaches its place.
-        They stay shut with no opening, or a prefix that is not how the draft begins: the two
-        could not keep in step. After any prefix, the attending layers alone choose one token.
-        """
-        begins = len(prompt) - prefix_tokens
-        in_step = list(prompt[begins:]) == list(draft[:prefix_tokens])
-        pace = Pace(
-            self.paced_layers, begins - 1 - opening if in_step and opening is not None else None
-        )
-        if prefix_tokens and in_step and self.paced_layers:
-            kv = kv.clone()
-            kv[self.is_paced, :, : prefix_tokens + 1] = 0
-        return SideMemory(self.receiver_layers, kv, pace)
+    def gated(self, keys: Tensor, values: Tensor) -> Tensor:
+        """Stack the two. Attention is linear in its values, so the gates are folded into them."""
+        gates = self.gate_logit.tanh().to(values.dtype)[:, None, :, None]
+        return torch.stack([keys, values * gates], dim=1)

@@ -1,6 +1,6 @@
 # The bundled bridge. Give it --data and --exclude as its card does.
 sharer: HuggingFaceTB/SmolLM2-1.7B-Instruct
-receiver: HuggingFaceTB/SmolLM2-135M-Instruct
+receiver: HuggingFaceTB/SmolLM2-360M-Instruct
 licences:
   dolly: databricks-dolly-15k (Conover et al., 2023), CC BY-SA 3.0
   gpteacher: GPTeacher (Teknium, 2023), MIT; written by GPT-4
@@ -10,58 +10,32 @@ licences:
   openbookqa: OpenBookQA (Mihaylov et al., 2018), no data licence stated; its code is Apache-2.0
   squad: SQuAD 1.1 (Rajpurkar et al., 2016), CC BY-SA 4.0
   hotpotqa: HotpotQA (Yang et al., 2018), CC BY-SA 4.0
-max_prompt_tokens: 240
+max_prompt_tokens: 168
 bridge:
-  layers: 4
-  paced: 4
-  max_draft_tokens: 512
+  wide: {}
+  max_draft_tokens: 192
   evidence_prompt: Answer the question using the information given.
-  answer_ratio: 1.0 # it follows the draft, and has nothing to say past the end of one cut short
+  warm_start: {examples: 500}
 stages:
   reconstruction:
     objective: reconstruction
-    rows: 1200
+    rows: 500
+    held_out: 24
     kinds: {chat: 12, math: 1}
-    max_prompt_tokens: 72
-    max_tokens: 128
-    scramble: 0.15
+    max_prompt_tokens: 56
+    max_tokens: 80
+    scramble: 0.12
     numbers: 0.25
     in_context: 0.9
-    unpaced: 0.35
-    updates: 260
-    batch_size: 10
-  follow:
-    objective: answer
-    target: draft
-    rows: 300
-    held_out: 32
-    kinds: {chat: 5, evidence: 2, math: 0.3}
-    evidence: sharer
-    max_draft_tokens: 160
-    unpaced: 0.15
-    updates: 90
+    updates: 60
     batch_size: 8
-    learning_rate: 2.0e-4
-    gate_learning_rate: 5.0e-3
-    replay_every: 3
-  task:
-    objective: task
-    rows: 1700
-    held_out: 200
-    kinds: {choice: 4, evidence: 1}
-    max_draft_tokens: 32
-    max_tokens: 24
-    updates: 300
-    learning_rate: 1.5e-4
-    gate_learning_rate: 5.0e-3
-    replay_every: 5
-    replay: [reconstruction, follow]
-    evaluate_every: 120
-    select: {slack: 0.05}
-  pacing:
-    objective: pacing
-    replay: [reconstruction, follow]
-    updates: 100
-    batch_size: 8
-    learning_rate: 5.0e-4
-    gate_learning_rate: 3.0e-2
+  collaboration:
+    objective: collaboration
+    rows: 2500
+    held_out: 250
+    kinds: {evidence: 13, choice: 7, chat: 7, math: 0.3}
+    max_draft_tokens: 192
+    max_tokens: 32
+    updates: 800
+    batch_size: 32
+    replay_every: 10

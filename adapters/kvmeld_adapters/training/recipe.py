@@ -12,9 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from kvmeld_adapters.config import Alignment, FuserShape, Names, Strict
+from kvmeld_adapters.config import Alignment, FuserShape, Names, Strict, WideSizes
 from kvmeld_adapters.data.row import Kind
 from kvmeld_adapters.data.wording import Evidence, Wordings
+from kvmeld_adapters.training.bridge.phrasings import NamedPhrasings
 from kvmeld_adapters.yaml_files import load_settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -27,7 +28,13 @@ class WarmStart(Strict):
     paced_gain: PositiveFloat = 4.0  # a paced layer's values, over the receiver's own
 
 
+class WidePlan(WideSizes):
+    sharer_layers: PositiveInt = 4  # besides the first, which identifies the tokens
+    receiver_share: float = Field(0.625, gt=0, le=1)  # of its layers, from the top, that read
+
+
 class BridgePlan(Strict):
+    wide: WidePlan | None = None  # None: the paper's form, which the next three describe
     layers: PositiveInt = 4  # that attend to the whole message
     layer_map: dict[NonNegativeInt, NonNegativeInt] | None = None  # instead of choosing them
     paced: NonNegativeInt = 0  # more layers, where the two models share a vocabulary
@@ -64,7 +71,7 @@ class OverfitCheck(Strict):
 
 
 class Stage(Strict):
-    objective: Literal["reconstruction", "answer", "task", "pacing"]
+    objective: Literal["reconstruction", "answer", "task", "collaboration", "pacing"]
     rows: NonNegativeInt = 0  # pacing has none: it takes the examples of the stages in `replay`
     held_out: NonNegativeInt = 48  # further rows, and at most a tenth of the data
     kinds: dict[Kind, PositiveFloat] | None = Field(None, min_length=1)  # their shares of the rows
@@ -111,6 +118,7 @@ class Recipe(Strict):
     licences: dict[str, str] = {}  # for the card, by part of a dataset's name
     max_rows: PositiveInt | None = None  # read from each dataset
     wording: Wordings = Field("varied", validate_default=True)  # type: ignore[assignment]
+    phrasings: NamedPhrasings = Field("varied", validate_default=True)  # type: ignore[assignment]
     seed: int = Field(0, ge=0, lt=2**32)
     start_from: str | None = None
     max_prompt_tokens: PositiveInt = 1024
@@ -125,8 +133,16 @@ class Recipe(Strict):
         objectives = [stage.objective for stage in self.stages.values()]
         if self.method == "draft_kv" and objectives[0] != "reconstruction":
             raise ValueError("the first stage must be reconstruction: to drop it, set updates to 0")
-        if self.method == "c2c" and {"reconstruction", "pacing"} & set(objectives):
+        if self.method == "c2c" and set(objectives) - {"answer", "task"}:
             raise ValueError("a fuser's objectives are answer and task")
+        if "collaboration" in objectives and self.bridge.source == "prompt":
+            raise ValueError("the collaboration objective needs drafts, not bridge.source: prompt")
+        plan = self.bridge
+        if plan.wide and (plan.layer_map or plan.paced or not plan.warm_start):
+            raise ValueError(
+                "a wide bridge needs its warm start, and has no layer_map or paced layers: "
+                "set bridge.wide to null for the paper's form"
+            )
         latent = self.method == "c2c" and self.fuser.latent_width
         if len(self.sharer) + len(self.receiver) > 2 and not latent:
             raise ValueError("several sharers or receivers need a c2c recipe's fuser.latent_width")

@@ -11,6 +11,10 @@ from torch import Tensor
 from kvmeld_adapters.training.learner import Example, Learner
 from kvmeld_adapters.training.recipe import Stage
 
+_AT_THE_GATES_RATE = ("gate_logit", "null_key", "start_code")  # vectors, which must move far
+# An example weighs as its target's length to this power. At 1, each token weighs alike.
+_LENGTH_POWER = {"task": 0.0, "collaboration": 0.5}
+
 
 class Losses(NamedTuple):
     """Nats a target token."""
@@ -28,7 +32,7 @@ class Steps:
 
     def optimizer(self, stage: Stage) -> torch.optim.Optimizer:
         named = self.learner.module.named_parameters()
-        gates = {id(p) for name, p in named if name.endswith("gate_logit")}
+        gates = {id(p) for name, p in named if name.endswith(_AT_THE_GATES_RATE)}
         groups = [[p for p in self.parameters if (id(p) in gates) == gate] for gate in (0, 1)]
         peaks = stage.learning_rate, stage.gate_learning_rate
         return torch.optim.AdamW(
@@ -76,19 +80,24 @@ class Steps:
         return torch.tensor([float(len(e.target)) for e in examples], device=self._device)
 
     def _weights(self, stage: Stage, part: list[Example], whole: list[Example]) -> Tensor:
-        """A task weighs each example alike; the other objectives, each token."""
-        if stage.objective == "task":
-            return 1 / (self._lengths(part) * len(whole))
-        return (1 / self._lengths(whole).sum()).expand(len(part))
+        """The weight of each of an example's tokens. All the tokens' weights sum to 1."""
+        power = _LENGTH_POWER.get(stage.objective, 1)
+        return self._lengths(part) ** (power - 1) / (self._lengths(whole) ** power).sum()
 
     def _parts(self, examples: list[Example]) -> Iterator[list[Example]]:
         """This process's share, in micro-batches of similar lengths."""
         ordered = sorted(examples, key=lambda e: len(e.ids))
-        part: list[Example] = []
-        for example in ordered[self._processes.process_index :: self._processes.num_processes]:
-            if part and len(example.ids) * (len(part) + 1) > self._tokens:
-                yield part
-                part = []
-            part.append(example)
-        if part:
+        own = ordered[self._processes.process_index :: self._processes.num_processes]
+        return micro_batches(own, self._tokens)
+
+
+def micro_batches(examples: Sequence[Example], tokens: int) -> Iterator[list[Example]]:
+    """Consecutive examples, as many as fit in `tokens` when padded to the longest."""
+    part: list[Example] = []
+    for example in examples:
+        if part and max(len(e.ids) for e in (*part, example)) * (len(part) + 1) > tokens:
             yield part
+            part = []
+        part.append(example)
+    if part:
+        yield part

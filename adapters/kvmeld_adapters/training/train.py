@@ -10,8 +10,12 @@ import torch
 
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.checkpoints.card import make_card
+from kvmeld_adapters.draft_kv.paper import PaperBridge
+from kvmeld_adapters.draft_kv.wide import WideBridge
 from kvmeld_adapters.models import download_model, open_model
-from kvmeld_adapters.training.bridge.learner import BridgeLearner
+from kvmeld_adapters.training.bridge.paper_learner import PaperLearner
+from kvmeld_adapters.training.bridge.prepare import Prepared
+from kvmeld_adapters.training.bridge.wide_learner import WideLearner
 from kvmeld_adapters.training.curves import plot
 from kvmeld_adapters.training.deck import Deck
 from kvmeld_adapters.training.fuser.learner import FuserLearner
@@ -48,7 +52,7 @@ def train(recipe: Recipe, out: Path, setting: Setting, command: str, overwrite: 
         learner: Learner = (
             FuserLearner(recipe, deck, sharers, receivers, setting)
             if recipe.method == "c2c"
-            else BridgeLearner(recipe, deck, sharers[0], receivers[0], setting)
+            else bridge_learner(Prepared(recipe, deck, sharers[0], receivers[0], setting))
         )
         torch.manual_seed(recipe.seed)  # loading a model may have drawn numbers
         steps = Steps(learner, setting.processes, recipe.micro_batch_tokens)
@@ -65,3 +69,10 @@ def train(recipe: Recipe, out: Path, setting: Setting, command: str, overwrite: 
                 shutil.copytree(work.logs, staged / native.LOGS)
             (staged / native.RECIPE).write_text(recipe.model_dump_json(indent=2), encoding="utf-8")
         work.remove()
+
+
+def bridge_learner(prepared: Prepared) -> Learner:
+    if isinstance(prepared.bridge, WideBridge):
+        return WideLearner(prepared, prepared.bridge)
+    assert isinstance(prepared.bridge, PaperBridge)
+    return PaperLearner(prepared, prepared.bridge)

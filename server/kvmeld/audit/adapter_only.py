@@ -50,7 +50,7 @@ class AdapterOnly:
         donors: Sequence[Sequence[int]],
     ) -> list[Answer]:
         bridge, tokenizer, rows = self._bridge, self._receiver.tokenizer, []
-        mapped = [bridge(self._entries(message)) for message in messages]
+        mapped = [self._project(message) for message in messages]
         for (request, letters), chosen in zip(asked, donors, strict=True):
             prompt = tokenizer.render(request.conversation, request.prefix).ids
             prefix = len(tokenizer.encode(request.prefix).ids)
@@ -66,12 +66,12 @@ class AdapterOnly:
             for r in rows
         ]
 
-    def _entries(self, message: Message) -> Tensor:
+    def _project(self, message: Message) -> Tensor:
         """An empty draft becomes one entry of zeros, which adds nothing."""
         kv = message.kv.to(self._decoder.device)
         if kv.shape[2]:
-            return kv
-        return kv.new_zeros(len(self._bridge.sharer_layers), 2, 1, *kv.shape[3:])
+            return self._bridge(kv)
+        return kv.new_zeros(len(self._bridge.receiver_layers), 2, 1, *self._decoder.shape[1:])
 
     def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
         batch: list[_Row] = []

@@ -197,7 +197,8 @@ class Plain:
         for layer, (keys, values) in zip(side.layers, side.kv, strict=True):
             attention = self.receiver.get_decoder().layers[layer].self_attn
             if layer not in side.pace.layers:
-                read = partial(_read, _normed(attention, "k", keys), values)
+                readers = chain(repeat(False, side.pace.first_reader), repeat(True))
+                read = partial(_read, _normed(attention, "k", keys), values, readers)
             elif side.pace.start is not None:
                 blank = torch.zeros_like(values[0])
                 read = partial(_read_paced, chain([blank] * side.pace.start, values, repeat(blank)))
@@ -231,11 +232,19 @@ def _heads(attention: Any, name: str, hidden: Tensor) -> Tensor:
 
 
 def _read(
-    keys: Tensor, values: Tensor, attention: Any, args: Any, kwargs: dict[str, Any], output: Any
+    keys: Tensor,
+    values: Tensor,
+    readers: Iterator[bool],
+    attention: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    output: Any,
 ) -> tuple[Tensor, None]:
+    """`readers` says, for each token in turn, whether it reads the message."""
     queries = _heads(attention, "q", kwargs["hidden_states"][0])
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
     read = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+    read = read * read.new_tensor(list(islice(readers, len(queries))))[:, None]
     return output[0] + F.linear(read, attention.o_proj.weight), None
 
 

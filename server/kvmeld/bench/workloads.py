@@ -13,7 +13,7 @@ from kvmeld_adapters.chat import ChatTokenizer, Messages
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.checkpoints.card import make_card
 from kvmeld_adapters.config import BridgeConfig, FuserConfig
-from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.models import LanguageModel, download_model, open_model
 
 Json = dict[str, Any]
@@ -54,7 +54,7 @@ def random_bridge(parent: Path, sharer: str, receiver: str) -> str:
     theirs, ours = _open(sharer), _open(receiver)
     pairs = sorted(layer_maps.depth_normalised(ours.shape.layers, theirs.shape.layers).items())
     layer_map = dict(pairs[-_BRIDGE_LAYERS:])
-    bridge = Bridge(BridgeConfig(sharer=theirs.spec, receiver=ours.spec, layer_map=layer_map))
+    bridge = PaperBridge(BridgeConfig(sharer=theirs.spec, receiver=ours.spec, layer_map=layer_map))
     bridge.weight.data.normal_(0, theirs.shape.width**-0.5, generator=torch.Generator())
     return _write(bridge, parent / "random-bridge")
 
@@ -63,7 +63,7 @@ def _open(reference: str) -> LanguageModel:
     return open_model(download_model(reference))
 
 
-def _write(adapter: Bridge | Fuser, folder: Path) -> str:
+def _write(adapter: PaperBridge | Fuser, folder: Path) -> str:
     adapter.to(torch.bfloat16).gate_logit.data.fill_(1)
     native.write(adapter, make_card(adapter, "## Source\n\nRandom weights."), folder)
     return str(folder)

@@ -22,10 +22,11 @@ async def draft_kv(turn: Turn) -> Job:
         size = turn.room(sharer, len(prompt), request.max_draft_tokens, turn.pair.max_draft_tokens)
         job, usual = draft_job(sharer, prompt, size, layers), size * (config.answer_ratio or 0)
     ids = turn.render(receiver, request.conversation, request.prefix).ids
-    answer = turn.answer_job(receiver, ids, side=size, default_tokens=round(usual))
+    entries = size + bridge.extra_entries
+    answer = turn.answer_job(receiver, ids, side=entries, default_tokens=round(usual))
     await turn.admit(
         turn.kv_bytes(sharer, len(layers), size)
-        + turn.kv_bytes(receiver, len(bridge.receiver_layers), size)
+        + turn.kv_bytes(receiver, len(bridge.receiver_layers), entries)
     )
 
     turn.adapters = [link.name]

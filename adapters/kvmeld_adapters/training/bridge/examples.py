@@ -1,26 +1,20 @@
 """From rows to examples: what the sharer is asked, and what the receiver should then say."""
 
 import random
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from kvmeld_adapters.chat import Messages, with_system
 from kvmeld_adapters.data.choices import find_choice
 from kvmeld_adapters.data.row import Row
 from kvmeld_adapters.data.wording import Posed
 from kvmeld_adapters.messages import Ask
-from kvmeld_adapters.models import LanguageModel, can_share_ids
+from kvmeld_adapters.models import LanguageModel
 from kvmeld_adapters.training.bridge.scramble import Scrambler
+from kvmeld_adapters.training.bridge.targets import Setup, Targets
 from kvmeld_adapters.training.learner import Example
 from kvmeld_adapters.training.recipe import Recipe, Stage
 
 _KEY_TOKENS = 16
-
-
-class Setup(NamedTuple):
-    prefix_tokens: int = 0
-    paced: bool = True
-    paced_only: bool = False  # the attending layers learn nothing from it
 
 
 class Examples:
@@ -29,7 +23,7 @@ class Examples:
     ) -> None:
         self._recipe, self._plan = recipe, recipe.bridge
         self._sharer, self._receiver = sharer.tokenizer, receiver.tokenizer
-        self._same_ids = can_share_ids(sharer, receiver)
+        self._targets = Targets(sharer, receiver)
         scrambles = any(stage.scramble for stage in recipe.stages.values())
         texts = (row.answers[0] for row in rows[:50_000] if scrambles)
         self._scramble = Scrambler(texts, self._sharer, recipe.seed)
@@ -57,19 +51,29 @@ class Examples:
             return f"an answer outside {stage.min_tokens} to {stage.max_tokens} tokens"
         return None
 
-    def ask(self, stage: Stage, posed: Posed) -> Ask:
+    def asks(self, stage: Stage, posed: Posed) -> list[Ask]:
         prompt = tuple(self._sharer.render(self._told(posed)).ids)
         if stage.objective == "reconstruction":
             payload = self._scramble(_payload(posed.row, stage), stage)
             ids = [*self._sharer.encode(payload).ids, self._sharer.hf.eos_token_id]
-            return Ask(prompt, tuple(ids[: stage.max_tokens]))
+            return [Ask(prompt, tuple(ids[: stage.max_tokens]))]
         if self._plan.source == "prompt":
-            return Ask((), prompt)
-        return Ask(prompt, None, stage.max_draft_tokens or self._plan.max_draft_tokens)
+            return [Ask((), prompt)]
+        return [Ask(prompt, None, stage.max_draft_tokens or self._plan.max_draft_tokens)]
 
-    def build(self, stage: Stage, posed: Posed, ask: Ask, message: list[int]) -> list[Example]:
+    def build(
+        self,
+        stage: Stage,
+        rows: Sequence[Posed],
+        asks: Sequence[list[Ask]],
+        said: Mapping[Ask, list[int]],
+    ) -> list[list[Example]]:
+        paired = zip(rows, asks, strict=True)
+        return [self._build(stage, posed, ask, said[ask]) for posed, (ask,) in paired]
+
+    def _build(self, stage: Stage, posed: Posed, ask: Ask, message: list[int]) -> list[Example]:
         """A row's examples: none if its message is of no use, and one for each reply of a task."""
-        ended = message[-1:] == [self._sharer.hf.eos_token_id]
+        ended = self._targets.ended(message)
         if not message or (stage.whole and ask.forced is None and not ended):
             return []
         said = self._sharer.decode(message)
@@ -78,9 +82,8 @@ class Examples:
         if stage.objective == "reconstruction" or (stage.target == "draft" and drafted):
             own = drafted or self._rng.random() < stage.in_context
             prompt = self._receiver.render(posed.messages if own else self._instruction).ids
-            target = self._target(said, ended)
-            if self._same_ids and drafted:  # a model may spell a text as its tokenizer would not
-                target = message[: len(message) - ended] + target[-1:] * ended
+            targets = self._targets
+            target = targets.of_draft(message) if drafted else targets.of_text(said, ended)
             return [Example(prompt, target, setup, ask)] if target else []
         examples = []
         for reply in posed.replies:
@@ -93,7 +96,7 @@ class Examples:
                 prefix = lead.rstrip(" ")
                 text = lead[len(prefix) :] + text
             prompt = self._receiver.render(posed.messages, prefix).ids
-            if target := self._target(text, reply.ends)[: stage.max_tokens]:
+            if target := self._targets.of_text(text, reply.ends)[: stage.max_tokens]:
                 examples.append(
                     Example(
                         prompt,
@@ -108,10 +111,6 @@ class Examples:
         if posed.sharer_messages is None:
             return posed.messages
         return with_system(posed.sharer_messages, self._plan.evidence_prompt)
-
-    def _target(self, text: str, ends: bool) -> list[int]:
-        """Only a message that ended teaches the receiver to end."""
-        return self._receiver.encode(text).ids + [self._receiver.hf.eos_token_id] * ends
 
 
 def _payload(row: Row, stage: Stage) -> str:

@@ -5,13 +5,15 @@ them in both models.
 """
 
 import logging
+import math
 
 import torch
 from torch import Tensor
 
+from kvmeld_adapters.config import WideShape, WideSizes
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.models import LanguageModel, can_share_ids
-from kvmeld_adapters.training.recipe import BridgePlan
+from kvmeld_adapters.training.recipe import BridgePlan, WidePlan
 from kvmeld_adapters.training.setting import Setting
 from kvmeld_kernels import dense
 from kvmeld_kernels.hook import Decoder
@@ -44,6 +46,18 @@ def choose_layers(
         log.info("No layer is paced: that needs a draft in the receiver's own tokens")
         paced = []
     return dict(sorted((layer_map | dict.fromkeys(paced, 0)).items())), sorted(paced)
+
+
+def choose_wide_layers(
+    plan: WidePlan, sharer: LanguageModel, receiver: LanguageModel, setting: Setting
+) -> WideShape:
+    """The receiver's upper layers read the sharer's first, and those where it copies most."""
+    depth, count = receiver.shape.layers, min(plan.sharer_layers, sharer.shape.layers)
+    return WideShape(
+        sharer_layers=sorted({0, *_probed(sharer, count, setting)}),
+        receiver_layers=list(range(depth - math.ceil(depth * plan.receiver_share), depth)),
+        **plan.model_dump(include=set(WideSizes.model_fields)),
+    )
 
 
 def _spaced(model: LanguageModel, count: int) -> list[int]:

@@ -1,127 +1,123 @@
 """A bridge's side of the training loop."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kvmeld_adapters.cache import Entry
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.messages import Message
-from kvmeld_adapters.models import LanguageModel
-from kvmeld_adapters.training.bridge import warm_start
 from kvmeld_adapters.training.bridge.prepare import Prepared, chunks
-from kvmeld_adapters.training.bridge.scaled import Scaled
-from kvmeld_adapters.training.deck import Deck
-from kvmeld_adapters.training.learner import Example, target_losses
-from kvmeld_adapters.training.recipe import Recipe
-from kvmeld_adapters.training.setting import Setting
+from kvmeld_adapters.training.bridge.receiver_states import ReceiverStates, States
+from kvmeld_adapters.training.bridge.targets import Setup
+from kvmeld_adapters.training.bridge.warm_start import Paired, same_tokens
+from kvmeld_adapters.training.learner import Example
+from kvmeld_adapters.training.steps import micro_batches
 from kvmeld_kernels import dense
+from kvmeld_kernels.side import SideMemory
 
-_FIT_ROWS = 16
+FIT_ROWS = 16
 
 
-class BridgeLearner:
-    """Implements `Learner`. Making one runs the sharer over all of the data."""
+class BridgeLearner(ABC):
+    """Implements `Learner`, but for how each form of bridge starts and is held."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        deck: Deck,
-        sharer: LanguageModel,
-        receiver: LanguageModel,
-        setting: Setting,
-    ) -> None:
-        self._recipe, self._setting, self._models = recipe, setting, (sharer, receiver)
-        prepared = Prepared(recipe, deck, sharer, receiver, setting)
-        self._bridge, self._store, self.pools = prepared.bridge, prepared.store, prepared.pools
-        self._layers, self._lowest = self._bridge.sharer_layers, self._bridge.receiver_layers[0]
-        self._vocabulary = prepared.vocabulary()
-        self._scaled = Scaled(self._bridge, sharer).to(setting.device)
-        self.module: nn.Module = self._scaled
+    module: nn.Module
+
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared, self.pools, bridge = prepared, prepared.pools, prepared.bridge
+        setting, receiver = prepared.setting, prepared.receiver
         self._receiver = receiver.load_hooked(setting.device, setting.dtype)
-        self._receiver_key = receiver.fingerprint, str(setting.dtype)
+        self._layers = range(bridge.receiver_layers[0], receiver.shape.layers)
+        keeps_kv = bridge.config.wide is not None
+        self._states = ReceiverStates(
+            receiver, self._receiver, self._layers.start, keeps_kv, setting
+        )
+        self._run_receiver()
 
-    def start(self) -> None:
-        bridge, how = self._bridge, self._recipe.bridge.warm_start
-        if how is None:
-            if not self._recipe.start_from:
-                bound = (6 / sum(bridge.weight.shape[-2:])) ** 0.5  # Xavier
-                for name, parameter in bridge.named_parameters():
-                    if name != "gate_logit":
-                        nn.init.uniform_(parameter, -bound, bound)
-            return
-        fitted = next(iter(self.pools.values())).taught[: how.examples]
-        if not self._recipe.start_from:
-            self._setting.meter.begin("Warm start", len(fitted))
-            vocabulary = (m for a in chunks(self._vocabulary, 8) for m in self._store.get(a, [0]))
-            batches = map(self._paired, chunks(fitted, _FIT_ROWS))
-            warm_start.fit(bridge, self._receiver, batches, vocabulary, how)
-        squares, tokens = torch.zeros_like(self._scaled.scale), 0
-        for batch in chunks(fitted[:200], _FIT_ROWS):
-            for ids, kv in self._messages(batch):
-                squares += kv.to(squares).square().sum(2, keepdim=True)
-                tokens += len(ids)
-        self._scaled.rescale((squares / tokens).sqrt().clamp(min=1e-6))
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def adapter(self) -> Bridge: ...
+
+    @abstractmethod
+    def _side_memories(self, batch: Sequence[Example]) -> list[SideMemory]: ...
 
     def relax(self, progress: float | None, seed: int) -> None:
         """A bridge's gates are the same in training and in use."""
 
     def losses(self, batch: Sequence[Example]) -> Tensor:
-        messages, scale = self._messages(batch), self._scaled.scale
-        kv = torch.cat([message.kv.to(scale.device) for message in messages], dim=2)
-        memories = self._bridge(kv.div_(scale)).split([len(m.ids) for m in messages], dim=2)
-        items = []
-        for example, item, (draft, _), memory in zip(
-            batch, self._items(batch), messages, memories, strict=True
-        ):
-            prefix_tokens, paced, paced_only = example.setup
-            if paced_only:
-                learns = memory.new_tensor(self._bridge.is_paced).bool()[:, None, None, None, None]
-                memory = torch.where(learns, memory, memory.detach())
-            side = self._bridge.side_memory(memory, draft, example.prompt, prefix_tokens)
-            shut = side._replace(pace=side.pace._replace(start=None))
-            items.append(item._replace(side=side if paced else shut))
-        return self._losses(batch, items)
+        states, items = self._states.get(batch), []
+        for example, own, side in zip(batch, states, self._side_memories(batch), strict=True):
+            start = side.pace.first_reader
+            resume = own.kv[:, :, :start] if start else None
+            keep = len(example.target)
+            items.append(dense.Item(example.ids, keep, None, resume, side, own.hidden[start:]))
+        return self._losses(
+            batch, states, dense.forward(self._receiver, items, self._layers).logits
+        )
 
+    @torch.no_grad()
     def losses_alone(self, batch: Sequence[Example]) -> Tensor:
-        def compute(indices: list[int]) -> list[Entry]:
-            part = [batch[i] for i in indices]
-            return [{"loss": loss} for loss in self._losses(part, self._items(part))]
+        states = self._states.get(batch)
+        return self._losses(batch, states, self._states.logits([own.final for own in states]))
 
-        keys = [(self._receiver_key, example.prompt, example.target) for example in batch]
-        entries = self._setting.cache.fetch(keys, compute)
-        return torch.stack([entry["loss"].to(self._setting.device) for entry in entries])
-
-    def adapter(self) -> Bridge:
-        self._scaled.rescale(torch.ones_like(self._scaled.scale))
-        return self._bridge
-
-    def _items(self, batch: Sequence[Example]) -> list[dense.Item]:
-        """Each example as it enters the lowest bridged layer: up to there, nothing changes."""
-
-        def compute(indices: list[int]) -> list[Entry]:
-            items = [dense.Item(batch[i].ids) for i in indices]
-            result = dense.forward(self._receiver, items, range(self._lowest))
-            return [{"hidden": hidden} for hidden in result.hidden]
-
-        keys = [(self._receiver_key, example.ids, self._lowest) for example in batch]
-        return [
-            dense.Item(e.ids, len(e.target), hidden=entry["hidden"].to(self._setting.device))
-            for e, entry in zip(batch, self._setting.cache.fetch(keys, compute), strict=True)
-        ]
-
-    def _losses(self, batch: Sequence[Example], items: list[dense.Item]) -> Tensor:
-        layers = range(self._lowest, self._receiver.shape.layers)
-        return target_losses(self._receiver, batch, items, layers)
+    def _losses(self, batch: Sequence[Example], states: list[States], logits: Tensor) -> Tensor:
+        """Cross-entropy, or for a guarded token the KL divergence from the receiver alone."""
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        targets = torch.tensor([token for e in batch for token in e.target], device=logits.device)
+        losses = F.nll_loss(logprobs, targets, reduction="none")
+        guarded = [flag for example in batch for flag in _guarded(example)]
+        if any(guarded):
+            rows = torch.tensor(guarded, device=logits.device).nonzero()[:, 0]
+            with torch.no_grad():
+                alone = self._states.logits([torch.cat([own.final for own in states])[rows]])
+                alone = alone.log_softmax(-1, dtype=torch.float32)
+            divergence = F.kl_div(logprobs[rows], alone, reduction="none", log_target=True)
+            losses = losses.index_copy(0, rows, divergence.sum(-1))
+        return torch.stack([part.sum() for part in losses.split([len(e.target) for e in batch])])
 
     def _messages(self, batch: Sequence[Example]) -> list[Message]:
-        return self._store.get([example.message for example in batch], self._layers)
-
-    def _paired(self, batch: Sequence[Example]) -> list[warm_start.Paired]:
-        self._setting.meter.advance(len(batch))
-        tokenizers = [model.tokenizer for model in self._models]
+        asks, layers = [example.message for example in batch], self._prepared.bridge.sharer_layers
+        cuts = (Setup(*example.setup).cut for example in batch)
         return [
-            (example, message, warm_start.same_tokens(message.ids, *tokenizers))
-            for example, message in zip(batch, self._messages(batch), strict=True)
+            Message(ids[:cut], kv[:, :, :cut].to(self._prepared.setting.device))
+            for (ids, kv), cut in zip(self._prepared.store.get(asks, layers), cuts, strict=True)
         ]
+
+    def _warm_start_examples(self) -> list[Example]:
+        how = self._prepared.recipe.bridge.warm_start
+        return next(iter(self.pools.values())).taught[: how.examples] if how else []
+
+    def _warm_start_batches(self) -> Iterator[list[Paired]]:
+        prepared, examples = self._prepared, self._warm_start_examples()
+        prepared.setting.meter.begin("Warm start", len(examples))
+        for batch in chunks(examples, FIT_ROWS):
+            yield [
+                (example, message, same_tokens(message.ids, prepared.sharer, prepared.receiver))
+                for example, message in zip(batch, self._messages(batch), strict=True)
+            ]
+            prepared.setting.meter.advance(len(batch))
+
+    def _run_receiver(self) -> None:
+        """Fill the cache in large batches, as far as it has room."""
+        setting, processes = self._prepared.setting, self._prepared.setting.processes
+        every = [example for pool in self.pools.values() for part in pool for example in part]
+        missing = self._states.missing(every[processes.process_index :: processes.num_processes])
+        if missing:
+            setting.meter.begin("Running the receiver", sum(len(e.ids) for e in missing))
+        missing.sort(key=lambda example: len(example.ids))
+        for batch in micro_batches(missing, self._prepared.recipe.micro_batch_tokens):
+            if setting.cache.full:
+                break
+            self._states.get(batch)
+            setting.meter.advance(sum(len(example.ids) for example in batch))
+        processes.wait_for_everyone()
+
+
+def _guarded(example: Example) -> list[bool]:
+    start = Setup(*example.setup).guarded_from
+    return [start is not None and index >= start for index in range(len(example.target))]

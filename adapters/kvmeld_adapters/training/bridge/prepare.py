@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvmeld_adapters.checkpoints.fit import check_fit
 from kvmeld_adapters.checkpoints.load import load_adapter
+from kvmeld_adapters.checkpoints.native import make_bridge
 from kvmeld_adapters.config import BridgeConfig
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.messages import Ask, MessageStore
 from kvmeld_adapters.models import LanguageModel
-from kvmeld_adapters.training.bridge.examples import Examples, Setup
-from kvmeld_adapters.training.bridge.layers import choose_layers
+from kvmeld_adapters.training.bridge.examples import Examples
+from kvmeld_adapters.training.bridge.layers import choose_layers, choose_wide_layers
+from kvmeld_adapters.training.bridge.lessons import Lessons
+from kvmeld_adapters.training.bridge.targets import Setup
 from kvmeld_adapters.training.deck import Deck
 from kvmeld_adapters.training.estimate import announce, training_bytes
 from kvmeld_adapters.training.learner import Pool, with_donors
@@ -40,19 +43,26 @@ class Prepared:
         receiver: LanguageModel,
         setting: Setting,
     ) -> None:
-        self._recipe, self._setting, self._models = recipe, setting, (sharer, receiver)
+        self.recipe, self.setting, self.sharer, self.receiver = recipe, setting, sharer, receiver
         examples = Examples(recipe, deck.rows, sharer, receiver)
-        hands = deck.deal(examples.objection)
+        lessons = Lessons(recipe, deck.rows, sharer, receiver)
+
+        def source(stage: Stage) -> Examples | Lessons:
+            return lessons if stage.objective == "collaboration" else examples
+
+        hands = deck.deal(lambda stage, posed: source(stage).objection(stage, posed))
         self.bridge = self._new_bridge()
         self._layers = self.bridge.sharer_layers
         self.store = MessageStore(
             lambda: setting.start_sharer(sharer), sharer, setting.dtype, setting.cache
         )
         asks = {
-            name: [[examples.ask(recipe.stages[name], posed) for posed in part] for part in hand]
-            for name, hand in hands.items()
+            name: [[source(stage).asks(stage, posed) for posed in part] for part in hands[name]]
+            for name, stage in recipe.stages.items()
+            if name in hands
         }
-        said = self._run_sharer([ask for parts in asks.values() for part in parts for ask in part])
+        by_row = (own for parts in asks.values() for part in parts for own in part)
+        said = self._run_sharer([ask for own in by_row for ask in own])
         self.pools: dict[str, Pool] = {}
         for name, stage in recipe.stages.items():
             if stage.objective == "pacing" and self.bridge.paced_layers:
@@ -61,7 +71,7 @@ class Prepared:
                 continue
             parts = []
             for rows, own in zip(hand, asks[name], strict=True):
-                built = [examples.build(stage, *p, said[p[1]]) for p in zip(rows, own, strict=True)]
+                built = source(stage).build(stage, rows, own, said)
                 parts.append(with_donors(built, recipe.seed))
                 if lost := built.count([]):
                     log.info(
@@ -73,9 +83,9 @@ class Prepared:
 
     def vocabulary(self) -> list[Ask]:
         """Every token, for the warm start of paced layers."""
-        recipe = self._recipe
+        recipe = self.recipe
         needed = self.bridge.paced_layers and recipe.bridge.warm_start and not recipe.start_from
-        size = min(len(model.tokenizer.hf) for model in self._models) if needed else 0
+        size = min(len(m.tokenizer.hf) for m in (self.sharer, self.receiver)) if needed else 0
         return [Ask((), tuple(run)) for run in chunks(range(size), _VOCABULARY_RUN)]
 
     def _pacing(self, stage: Stage) -> Pool:
@@ -88,49 +98,49 @@ class Prepared:
         return Pool(taught, held_out)
 
     def _new_bridge(self) -> Bridge:
-        recipe, (sharer, receiver), plan = self._recipe, self._models, self._recipe.bridge
+        recipe, sharer, receiver, plan = self.recipe, self.sharer, self.receiver, self.recipe.bridge
         earlier = load_adapter(recipe.start_from) if recipe.start_from else None
-        if earlier is None:
-            layer_map, paced = choose_layers(plan, sharer, receiver, self._setting)
-        elif isinstance(earlier, Bridge):
+        form: dict[str, Any]
+        if isinstance(earlier, Bridge):
             check_fit(earlier, sharer, receiver)
-            layer_map, paced = earlier.config.layer_map, earlier.paced_layers
-        else:
+            form = earlier.config.model_dump(include={"layer_map", "paced_layers", "wide"})
+        elif earlier:
             raise InputError(f"this recipe trains a bridge, and {recipe.start_from} is not one")
-        bridge = Bridge(
-            BridgeConfig(
-                sharer=sharer.spec,
-                receiver=receiver.spec,
-                layer_map=layer_map,
-                paced_layers=paced or None,
-                temperature=0,
-                **plan.model_dump(
-                    include={"source", "max_draft_tokens", "evidence_prompt", "answer_ratio"}
-                ),
-            )
+        elif plan.wide:
+            form = {"wide": choose_wide_layers(plan.wide, sharer, receiver, self.setting)}
+        else:
+            layer_map, paced = choose_layers(plan, sharer, receiver, self.setting)
+            form = {"layer_map": layer_map, "paced_layers": paced or None}
+        form |= plan.model_dump(
+            include={"source", "max_draft_tokens", "evidence_prompt", "answer_ratio"}
+        )
+        bridge = make_bridge(
+            BridgeConfig(sharer=sharer.spec, receiver=receiver.spec, temperature=0, **form)
         )
         if earlier:
             bridge.load_state_dict(earlier.state_dict())
-        log.info("Receiver layers read sharer layers: %s", layer_map)
+        log.info(
+            "Receiver layers %s read sharer layers %s", bridge.receiver_layers, bridge.sharer_layers
+        )
         return bridge
 
     def _run_sharer(self, asks: list[Ask]) -> dict[Ask, list[int]]:
-        setting, (sharer, receiver), processes = (
-            self._setting,
-            self._models,
-            self._setting.processes,
-        )
+        setting, sharer, receiver = self.setting, self.sharer, self.receiver
+        processes = setting.processes
         dtype, messages = setting.dtype, sum(len(a.forced or ()) + a.max_tokens for a in asks)
         every = messages + sum(len(ask.prompt) for ask in asks)
         upper = receiver.shape.layers - self.bridge.receiver_layers[0]
+        receiver_bytes = receiver.config.hidden_size * dtype.itemsize
+        if self.bridge.config.wide:  # which keeps its prompts' KV, and about two for each draft
+            receiver_bytes += receiver.kv_bytes(dtype, upper)
         announce(
             setting,
             memory=max(
                 (weights := sharer.weight_bytes(dtype)) + max(weights, setting.engine_bytes),
-                training_bytes(self._recipe, self.bridge, receiver, upper, dtype),
+                training_bytes(self.recipe, self.bridge, receiver, upper, dtype),
             ),
             disk=messages * sharer.kv_bytes(dtype, len(self._layers))
-            + every * receiver.config.hidden_size * dtype.itemsize,
+            + every * receiver_bytes * (1 + bool(self.bridge.config.wide)),
         )
         shards = [(part, [0]) for part in chunks(self.vocabulary(), 32)]
         shards += [(part, self._layers) for part in chunks(asks, _SHARD_ROWS)]

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from kvmeld_adapters.chat import ChatTokenizer
-from kvmeld_adapters.draft_kv.bridge import Bridge
+from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.messages import Message
+from kvmeld_adapters.models import LanguageModel
 from kvmeld_adapters.training.learner import Example
 from kvmeld_adapters.training.recipe import WarmStart
 from kvmeld_kernels import dense
 from kvmeld_kernels.hook import Decoder
 
 
-class _Ridge:
+class Ridge:
     """Fits y = W x, with each feature of x scaled to unit RMS."""
 
     def __init__(self) -> None:
@@ -27,28 +27,41 @@ class _Ridge:
         self.tokens = 0
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        x = x.to(y.device, torch.float32)
-        self.gram += x.mT @ x
-        self.cross += x.mT @ y.float()
+        """Only the Gram matrix needs float32, to stay positive definite."""
+        exact = x.to(y.device, torch.float32)
+        self.gram += exact.mT @ exact
+        self.cross += (x.to(y).mT @ y).float()
         self.tokens += x.shape[-2]
 
     def solve(self, ridge: float) -> Tensor:
+        gram, cross = self._regularised(ridge)
+        return torch.linalg.solve(gram, cross.double()).mT.float()
+
+    def directions(self, ridge: float, rank: int) -> Tensor:
+        """The `rank` uncorrelated, unit-variance projections of x that best predict y."""
+        gram, cross = self._regularised(ridge)
+        root = torch.linalg.cholesky(gram).float()
+        whitened = torch.linalg.solve_triangular(root, cross, upper=False)
+        best = torch.svd_lowrank(whitened, min(rank + 32, *whitened.shape), niter=4)[0][:, :rank]
+        return torch.linalg.solve_triangular(root.T, best, upper=True).T * self.tokens**0.5
+
+    def _regularised(self, ridge: float) -> tuple[Tensor, Tensor]:
         assert isinstance(self.gram, Tensor) and isinstance(self.cross, Tensor)
         gram = self.gram.double()
         squares = gram.diagonal(0, -2, -1)
         squares += ridge * squares + 1e-9
-        return torch.linalg.solve(gram, self.cross.double()).mT.float()
+        return gram, self.cross
 
 
 def same_tokens(
-    message: list[int], sharer: ChatTokenizer, receiver: ChatTokenizer
+    message: list[int], sharer: LanguageModel, receiver: LanguageModel
 ) -> list[tuple[int, int]]:
     """Pairs of (the sharer's, the receiver's) tokens of a text that end at the same character."""
-    ended = message[-1:] == [sharer.hf.eos_token_id]
+    ended, decode = message[-1] in sharer.end_ids, sharer.tokenizer.decode
     body = message[: len(message) - ended]
-    target = receiver.encode(sharer.decode(body))
+    target = receiver.tokenizer.encode(decode(body))
     by_end = {end: index for index, (_, end) in enumerate(target.offsets)}
-    ends = (len(sharer.decode(body[: i + 1])) for i in range(len(body)))
+    ends = (len(decode(body[: i + 1])) for i in range(len(body)))
     pairs = [(i, by_end[end]) for i, end in enumerate(ends) if end in by_end]
     return pairs + [(len(body), len(target.ids))] * ended
 
@@ -56,31 +69,39 @@ def same_tokens(
 Paired = tuple[Example, Message, list[tuple[int, int]]]
 
 
+def receivers_kv(receiver: Decoder, batch: Sequence[Paired], layers: list[int]) -> Tensor:
+    """What the receiver forms on the messages' text, at the tokens that both models share."""
+    items = [dense.Item(example.prompt + example.target) for example, _, _ in batch]
+    formed = zip(batch, dense.capture(receiver, items, layers, False), strict=True)
+    picked = [kv[:, :, [len(e.prompt) + i for _, i in same]] for (e, _, same), kv in formed]
+    return without_key_norm(receiver, torch.cat(picked, dim=2), layers)
+
+
+def without_key_norm(receiver: Decoder, kv: Tensor, layers: list[int]) -> Tensor:
+    """A bridge's keys will pass through the k-norm again, so take its weights out, in place."""
+    for layer, keys in zip(layers, kv[:, 0], strict=True):
+        weights = receiver.norm_keys(layer, keys.new_ones(keys.shape[1:]))
+        keys.copy_(torch.where(weights == 0, 0, keys / weights))
+    return kv
+
+
 @torch.no_grad()
 def fit(
-    bridge: Bridge,
+    bridge: PaperBridge,
     receiver: Decoder,
     batches: Iterable[Sequence[Paired]],
     vocabulary: Iterable[Message],
     how: WarmStart,
 ) -> None:
     """Set the maps and open the gates. `vocabulary` holds every token's first-layer KV."""
-    attending, paced = [_Ridge() for _ in bridge.attending_layers], _Ridge()
+    attending, paced = [Ridge() for _ in bridge.attending_layers], Ridge()
     spelling, sizes = _spelling(bridge, receiver), []
     for batch in batches:
         sent = torch.cat([m.kv[:, :, [i for i, _ in same]] for _, m, same in batch], dim=2)
-        items = [dense.Item(example.prompt + example.target) for example, _, _ in batch]
-        formed = zip(
-            batch, dense.capture(receiver, items, bridge.receiver_layers, False), strict=True
-        )
-        picked = [kv[:, :, [len(e.prompt) + i for _, i in same]] for (e, _, same), kv in formed]
-        own = dict(zip(bridge.receiver_layers, torch.cat(picked, dim=2).float(), strict=True))
+        formed = receivers_kv(receiver, batch, bridge.receiver_layers).float()
+        own = dict(zip(bridge.receiver_layers, formed, strict=True))
         for layer, ridge in zip(bridge.attending_layers, attending, strict=True):
-            keys, values = own[layer]
-            # The bridge's keys will pass through the k-norm again, so take its weights out.
-            weights = receiver.norm_keys(layer, keys.new_ones(keys.shape[1:])).float()
-            wanted = torch.stack([torch.where(weights == 0, 0, keys / weights), values])
-            ridge.add(sent[bridge.source(layer)].flatten(2), wanted.flatten(2))
+            ridge.add(sent[bridge.source(layer)].flatten(2), own[layer].flatten(2))
         if bridge.paced_layers:
             sizes.append(torch.stack([own[layer][1].std() for layer in bridge.paced_layers]))
             ids = [m.ids[i] for _, m, same in batch for i, _ in same]
@@ -95,7 +116,7 @@ def fit(
     bridge.gate_logit.fill_(how.gate_logit)
 
 
-def _spelling(bridge: Bridge, receiver: Decoder) -> Tensor:
+def _spelling(bridge: PaperBridge, receiver: Decoder) -> Tensor:
     """Values, of unit size, that raise each token's logit: [paced layers, vocabulary, width]."""
     if not bridge.paced_layers:
         return torch.empty(0)

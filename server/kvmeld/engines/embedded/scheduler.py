@@ -35,8 +35,9 @@ class Sequence:
         self.queued, self.cached = 0.0, 0  # for the next output
         # KV that was resumed, moved or computed under a side memory is this job's alone.
         moved = self.positions[-1] != len(job.ids) - 1
-        private = job.resume is not None or job.side is not None or moved
-        self.shared_end = 0 if private else job.most_tokens  # tokens that the prefix cache may hold
+        unread = self.pace.first_reader if job.side else job.most_tokens
+        private = job.resume is not None or moved
+        self.shared_end = 0 if private else unread  # tokens that the prefix cache may hold
         self.guesses = 0  # how many of `tokens` are, during a step
         self.guessed = self.accepted = 0  # in all
         self._keys = [repr((job.scope, job.depth)).encode()]
