@@ -1,20 +1,25 @@
 """From a record in any of the common shapes to a `Row`. A malformed one raises `ValueError`."""
 
-import ast
-import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from itertools import takewhile
+from collections.abc import Iterator
 from typing import Any
 
-from kvmeld_adapters.data.row import LETTERS, Paragraph, Row
-
-Record = Mapping[str, Any]
+from kvmeld_adapters.data.evidence import read_evidence
+from kvmeld_adapters.data.multiple_choice import correct_index, read_options
+from kvmeld_adapters.data.record import (
+    Record,
+    UnusableError,
+    as_list,
+    as_text,
+    join_texts,
+    parse_cell,
+)
+from kvmeld_adapters.data.row import Kind, Row
 
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("question", "question_stem", "instruction", "prompt", "query", "input")
-_ANSWER = ("answers", "answer", "answerkey", "output", "response", "completion")
+_COMPLETION = ("output", "response", "completion")
+_ANSWER = ("answers", "answer", "answerkey", *_COMPLETION)
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= {"assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _TOOL_ROLES = ("tool", "function", "function_call", "function_response", "observation")
@@ -24,93 +29,45 @@ _TASKS = {  # LongBench's own files leave the instruction out
     "passage_count": "How many different paragraphs are there above? Give only the number.",
     "passage_retrieval_en": "Which paragraph does that abstract describe? Give only its number.",
 }
+_NUMBER = re.compile(r"-?\$?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:[./]\d+)?|\.\d+)%?")
+_CALCULATION = re.compile(r"<<[-+*/().,\d ]+=[-+.,/e\d ]+>>")  # GSM8K's, such as <<48/2=24>>
 
 
-class UnusableError(Exception):
-    """A well-formed record that teaches nothing. The message completes "rows with ..."."""
-
-
-def unpack(value: Any) -> Iterator[Record]:
-    """The records in a JSON value: itself, a list under `data`, or a SQuAD article's questions."""
-    if not isinstance(value, dict):
-        raise ValueError(f"a row must be an object, not {type(value).__name__}")
-    record = {str(name).strip().lower(): item for name, item in value.items() if item is not None}
-    for key in ("data", "paragraphs", "qas"):
-        if isinstance(record.get(key), list) and not record.keys() & set(QUESTION):
-            shared = {name: record[name] for name in ("title", "context") if name in record}
-            for inner in record[key]:
-                yield from (shared | dict(each) for each in unpack(inner))
-            return
-    yield record
+def unpack(record: Record) -> Iterator[Record]:
+    """The record itself, those in its list `data`, or a SQuAD article's questions."""
+    key = next((key for key in ("data", "paragraphs", "qas") if record.is_list(key)), "")
+    if not key or record.has(*QUESTION, *CONVERSATION):
+        yield record
+        return
+    for fields in record.take(key):
+        yield from unpack(record.part(fields, inherit=("title", "context")))
 
 
 def to_row(record: Record) -> Row:
-    if turns := _first(record, *CONVERSATION):
-        row = _conversation(_list(turns, "the conversation"), record.get("system"))
-    elif not record.keys() & set(QUESTION):
+    system = as_text(record.take("system", "system_prompt"), "system", keep_indent=True)
+    if name := record.find(*CONVERSATION):
+        row = _conversation(record, name)
+    elif record.has(*QUESTION):
+        row = _question_and_answer(record)
+    else:
         raise ValueError(
             "a row needs messages, conversations, or a question and its answer, "
-            f"but has only: {', '.join(list(record)[:12]) or 'empty fields'}"
+            f"but has only: {', '.join(record.names[:12]) or 'empty fields'}"
         )
-    else:
-        row = _question(record)
     if not row.question:
         raise UnusableError("no question")
     if not any(row.answers):
         raise UnusableError("no answer")
+    if system and (turn := {"role": "system", "content": system}) not in row.history:
+        return row._replace(history=(turn, *row.history))
     return row
 
 
-def _first(record: Record, *names: str) -> Any:
-    return next((record[name] for name in names if record.get(name, "") not in ("", [])), "")
-
-
-def _text(value: Any, what: str) -> str:
-    if value is None or value != value:  # NaN is pandas' empty cell
-        return ""
-    if isinstance(value, dict | list | bytes):
-        raise ValueError(f"{what} must be text, not {type(value).__name__}")
-    text = str(value).replace("\r\n", "\n").strip()
-    text.encode()  # refuses lone surrogates
-    return text
-
-
-def _nested(value: Any) -> Any:
-    """What a sheet's cell holds, if it spells a list or an object in JSON or in Python."""
-    if isinstance(value, str) and re.match(r"\s*(\[\s*[\[{\"'\]\d-]|\{\s*[\"'])", value):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-        if re.search(r"\barray\(|'\s+'|'\s+\"|\"\s+'", value):
-            raise ValueError(f"{value:.40} is a printed NumPy array: save the list as JSON")
-        with suppress(ValueError, SyntaxError, RecursionError):
-            return ast.literal_eval(value.strip())
-    return value
-
-
-def _list(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := _nested(value), list):
-        raise ValueError(f"{what} must be a list")
-    return value
-
-
-def _conversation(turns: list[Any], system: Any) -> Row:
-    messages = [{"role": "system", "content": _text(system, "system")}]
-    for turn in turns:
-        if not isinstance(turn, dict):
-            raise ValueError("each turn must be an object with a role and content")
-        role = str(_first(turn, "role", "from")).strip().lower()
-        content = turn.get("content", turn.get("value"))
-        if role in _TOOL_ROLES or turn.get("tool_calls"):
-            raise UnusableError("tool calls")
-        if role not in _ROLES:
-            raise ValueError(f"a turn's role must be system, user or assistant, not {role!r:.40}")
-        if isinstance(content, list):
-            if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-                raise UnusableError("content that is not text")
-            content = "\n".join(_text(part.get("text"), "a part") for part in content)
-        messages.append({"role": _ROLES[role], "content": _text(content, "a turn's content")})
-    messages = [m for m in messages if m["content"] or m["role"] != "system"]
+def _conversation(record: Record, name: str) -> Row:
+    turns = [_turn(record, name, turn) for turn in as_list(record.take(name), "the conversation")]
+    messages = [turn for turn in turns if turn["content"] or turn["role"] != "system"]
     while messages and messages[-1]["role"] != "assistant":
+        record.changes.add("the turns after the last answer dropped")
         messages.pop()
     if len(messages) < 2 or messages[-2]["role"] != "user":
         raise UnusableError("no answer")
@@ -118,114 +75,98 @@ def _conversation(turns: list[Any], system: Any) -> Row:
     return Row("chat", question["content"], (answer["content"],), tuple(history))
 
 
-def _question(record: Record) -> Row:
-    asked = _first(record, *QUESTION)
-    if isinstance(asked, dict):  # ARC's and OpenBookQA's own files
-        record, asked = {**record, "choices": asked.get("choices")}, asked.get("stem")
-    question, answer = _text(asked, "the question"), _first(record, *_ANSWER)
-    if not record.keys() & set(_ANSWER):
+def _turn(record: Record, name: str, fields: Any) -> dict[str, str]:
+    if not isinstance(fields, dict):
+        raise ValueError("each turn must be an object with a role and content")
+    turn = record.part(fields, name)
+    role, content = str(turn.take("role", "from")).strip().lower(), turn.take("content", "value")
+    if role in _TOOL_ROLES or turn.find("tool_calls", "function_call"):
+        raise UnusableError("tool calls")
+    if role not in _ROLES:
+        raise ValueError(f"a turn's role must be system, user or assistant, not {role!r:.40}")
+    if isinstance(content, list):
+        parts = [turn.part(part, "content") for part in content if isinstance(part, dict)]
+        if len(parts) < len(content) or any(part.take("type") != "text" for part in parts):
+            raise UnusableError("content that is not text")
+        content = "\n".join(as_text(p.take("text"), "a part", keep_indent=True) for p in parts)
+    return {"role": _ROLES[role], "content": as_text(content, "a turn's content", keep_indent=True)}
+
+
+def _question_and_answer(record: Record) -> Row:
+    if not (field := record.find(*_ANSWER)):
         raise UnusableError("no answer")
-    if _first(record, "choices", "options") or record.keys() >= {"a", "b"}:
-        return _choice(record, question, answer)
-    answers = _answers(answer, several="answers" in record)
-    if "instruction" in record and "question" not in record:  # Alpaca and Dolly
-        extra = _text(_first(record, "input", "context"), "the input")
-        system = _text(record.get("system"), "system")
-        history = ({"role": "system", "content": system},) if system else ()
-        return Row("chat", f"{question}\n\n{extra}".strip(), answers, history)
-    if "answers" in record and (task := _first(record, "task", "dataset")):  # LongBench
-        if context := _text(record.get("context"), "the context"):
-            asked = _TASKS.get(str(task).removesuffix("_e"), "Give only the answer.")
-            question = "\n\n".join(filter(None, [context, question, asked]))
-        listed = _nested(record.get("all_classes"))
-        classes = _answers(listed, several=True) if isinstance(listed, list) else ()
-        return Row("question", question, answers, task=_text(task, "the task"), classes=classes)
-    if evidence := _evidence(record):
+    answer, asked = record.take(field), record.take("question", "question_stem", "query")
+    nested = record.part(asked, "question") if isinstance(asked, dict) else None  # as in ARC
+    question = _question(record, nested.take("stem") if nested else asked)
+    if options := read_options(nested if nested and nested.has("choices") else record, answer):
+        correct = correct_index(record, options, answer, is_label=field == "answerkey")
+        # The passage joins the question, so that no wording of a choice can leave it out.
+        passage = [join_texts([p.title, p.text], "\n") for p in read_evidence(record)]
+        question, choices = question and join_texts([*passage, question]), options.texts
+        return Row("choice", question, (choices[correct],), choices=choices, correct=correct)
+    if record.has("instruction") and asked == "":  # Alpaca and Dolly
+        context = as_text(record.take("context", "passage"), "the context", keep_indent=True)
+        return Row("chat", join_texts([question, context]), _answers(record, field, answer))
+    if field == "answers" and record.find("task", "dataset") and asked == "":
+        return _longbench(record, question, _answers(record, field, answer, keep_indent=True))
+    answers = _answers(record, field, answer)
+    if evidence := read_evidence(record):
+        if any(p.gold for p in evidence) and not all(p.gold for p in evidence):
+            record.changes.add("paragraphs that are not gold, and so are left out of prompts")
         return Row("evidence", question, answers, evidence=evidence)
-    working, mark, result = "".join(answers[:1]).rpartition("\n####")
-    if mark or "solution" in record:  # GSM8K
-        solution = re.sub(r"<<[^<>]*>>", "", _text(record.get("solution", working), "the solution"))
-        return Row("math", question, (result.replace(",", "").strip(),), solution=solution)
-    return Row(
-        "chat" if record.keys() & {"response", "completion"} else "question", question, answers
+    kind: Kind = "chat" if record.has("response", "completion") else "question"
+    return _math(record, question, answers) or Row(kind, question, answers)
+
+
+def _question(record: Record, asked: Any) -> str:
+    """All that the row asks: its instruction, prompt, question and input, in that order."""
+    question = as_text(asked, "the question")
+    instruction = as_text(record.take("instruction"), "the instruction", keep_indent=True)
+    # Beside those, a prompt is often the same text again, in some model's template or as messages.
+    other = record.peek("prompt")
+    is_copy = any(
+        t and (isinstance(other, list) or t in str(other)) for t in (question, instruction)
     )
+    prompt = "" if is_copy else as_text(record.take("prompt"), "the prompt", keep_indent=True)
+    given = as_text(record.take("input"), "the input", keep_indent=True)
+    return join_texts([instruction, prompt, question, given])
 
 
-def _answers(value: Any, several: bool) -> tuple[str, ...]:
-    value = _nested(value) if several else value
-    value = value.get("text", value) if isinstance(value, dict) else value
+def _answers(record: Record, field: str, value: Any, keep_indent: bool = False) -> tuple[str, ...]:
+    def unwrap(item: Any) -> Any:  # SQuAD keeps an answer's text beside its position
+        has_text = isinstance(item, dict) and "text" in item
+        return record.part(item, field).take("text") if has_text else item
+
+    value = unwrap(parse_cell(value) if field == "answers" else value)
     listed = value if isinstance(value, list) else [value]
-    texts = (_text(a.get("text", a) if isinstance(a, dict) else a, "an answer") for a in listed)
+    texts = (as_text(unwrap(a), "an answer", keep_indent or field in _COMPLETION) for a in listed)
     return tuple(dict.fromkeys(filter(None, texts)))
 
 
-def _choice(record: Record, question: str, answer: Any) -> Row:
-    given, labels = _nested(_first(record, "choices", "options")), []
-    if not given:  # a column for each letter, as in C-Eval
-        given = {c: record[c.lower()] for c in takewhile(lambda c: c.lower() in record, LETTERS)}
-    if isinstance(given, dict):
-        by_column = "text" in given
-        labels = _list(given.get("label", []), "the labels") if by_column else list(given)
-        given = given["text"] if by_column else list(given.values())
-    options = _list(given, "the choices")
-    if all(isinstance(option, dict) for option in options):
-        labels, options = ([option.get(key) for option in options] for key in ("label", "text"))
-    choices = [_text(option, "a choice") for option in options]
-    while choices and not choices[-1]:
-        choices.pop()
-    if not 2 <= len(choices) <= len(LETTERS):
-        raise ValueError(f"a question needs 2 to {len(LETTERS)} choices, not {len(choices)}")
-    if record.get("error_type") in ("no_correct_answer", "expert"):  # MMLU-Redux
-        raise UnusableError("no agreed answer")
-    correct = _index(answer, choices, [str(label).upper() for label in labels])
-    fix = _text(record.get("correct_answer"), "correct_answer")
-    if fix and record.get("error_type") == "wrong_groundtruth":
-        try:
-            correct = _index(int(fix) if fix.isdecimal() else fix, choices, [])
-        except ValueError:
-            raise UnusableError("no agreed answer") from None
-    return Row("choice", question, (choices[correct],), choices=tuple(choices), correct=correct)
+def _longbench(record: Record, question: str, answers: tuple[str, ...]) -> Row:
+    task = as_text(record.take("task", "dataset"), "the task")
+    if context := as_text(record.take("context"), "the context"):
+        instruction = _TASKS.get(task.removesuffix("_e"), "Give only the answer.")
+        question = join_texts([context, question, instruction])
+    listed = parse_cell(record.take("all_classes")) or []
+    classes = _answers(record, "all_classes", listed)
+    return Row("question", question, answers, task=task, classes=classes)
 
 
-def _index(answer: Any, choices: list[str], labels: list[str]) -> int:
-    """A label, a letter, the choice's text, or, among unlabelled choices, an index from 0."""
-    if not (text := _text(answer, "the answer")):
-        raise UnusableError("no answer")
-    label, names = text.strip("().").upper(), (labels or list(LETTERS))[: len(choices)]
-    if label in names:
-        return names.index(label)
-    by_text = [i for i, choice in enumerate(choices) if choice.casefold() == text.casefold()][:1]
-    by_index = [i for i in range(len(choices)) if not labels and text in (str(i), f"{i}.0")]
-    readings = {*by_index, *(by_text if isinstance(answer, str) or labels else ())}
-    if len(readings) > 1:
-        raise ValueError(f"the answer {text} is both an index and another choice: give its letter")
-    if not readings:
-        known = f"{', '.join(names)}{'' if labels else ', an index from 0'} or a choice's text"
-        raise ValueError(f"the answer {text!r:.40} must be {known}")
-    return readings.pop()
-
-
-def _evidence(record: Record) -> tuple[Paragraph, ...]:
-    given = _nested(_first(record, "evidence", "context", "passage"))
-    if not isinstance(given, list | dict):  # SQuAD
-        given = [{"text": given, "title": record.get("title")}]
-    facts = _nested(record.get("supporting_facts", []))  # HotpotQA and 2Wiki
-    try:
-        gold = set(facts["title"] if isinstance(facts, dict) else (fact[0] for fact in facts))
-        if isinstance(given, dict):
-            given = zip(given["title"], _first(given, "sentences", "content"), strict=True)
-        paragraphs = [_paragraph(item, gold) for item in given]
-    except (KeyError, IndexError, TypeError) as error:
-        raise ValueError("evidence must be text, or paragraphs that each have a text") from error
-    return tuple(paragraph for paragraph in paragraphs if paragraph.text)
-
-
-def _paragraph(item: Any, gold: set[str]) -> Paragraph:
-    if isinstance(item, str):
-        item = {"text": item}
-    elif not isinstance(item, dict):
-        title, sentences = item
-        text = " ".join(_text(sentence, "a sentence") for sentence in _list(sentences, "sentences"))
-        item = {"title": title, "text": text, "gold": title in gold if gold else None}
-    needed = None if item.get("gold") is None else bool(item["gold"])
-    return Paragraph(_text(item["text"], "evidence"), _text(item.get("title"), "a title"), needed)
+def _math(record: Record, question: str, answers: tuple[str, ...]) -> Row | None:
+    """A row with a `solution`, or whose answer ends in `#### N` as GSM8K's do."""
+    if len(answers) != 1:
+        return None
+    working, mark, result = answers[0].rpartition("\n####")
+    if not (mark and _NUMBER.fullmatch(result := result.strip())):
+        if not record.has("solution"):
+            return None
+        working, result = "", answers[0]
+    texts = (as_text(text, "the solution") for text in (record.take("solution"), working))
+    solution, annotations = _CALCULATION.subn("", join_texts(texts, "\n"))
+    if annotations:
+        record.changes.add("calculator annotations removed")
+    if "," in result and _NUMBER.fullmatch(result):
+        record.changes.add("thousands separators removed from the answer")
+        result = result.replace(",", "")
+    return Row("math", question, (result,), solution=solution)

@@ -1,16 +1,15 @@
 """Records from a file or the Hub, each with the place to name if it is bad."""
 
-import csv
 import gzip
-import json
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from kvmeld_adapters.data.shapes import CONVERSATION, QUESTION
+from kvmeld_adapters.data.record import JSON_DECODER
+from kvmeld_adapters.data.sheets import read_sheet
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.references import split_revision
 
@@ -19,11 +18,6 @@ Records = Iterator[tuple[str, Any]]
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?")
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_HEADER = re.compile(  # a sheet's line in which one cell is the name of what is asked
-    rf"(^|[,;\t])[ \"]*({'|'.join(CONVERSATION + QUESTION)})[ \"]*([,;\t\r]|$)", re.IGNORECASE
-)
-_MOST_TITLE_LINES = 50
-_MOST_CELL_CHARACTERS = 2**26
 
 
 def read_records(reference: str) -> Records:
@@ -42,7 +36,7 @@ def read_records(reference: str) -> Records:
                 yield from _parquet(path, file)
         else:
             with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-                yield from (_sheet if suffix in (".csv", ".tsv") else _json)(path, file)
+                yield from (read_sheet if suffix in (".csv", ".tsv") else _json)(path, file)
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8: save it in that encoding ({error})") from error
     except (OSError, EOFError, zlib.error) as error:
@@ -54,7 +48,6 @@ def _json(path: Path, file: IO[str]) -> Records:
     number, text = next(((n, line) for n, line in enumerate(file, 1) if line.strip()), (1, ""))
     by_line = text.lstrip().startswith("{") and text.rstrip().endswith("}")
     pieces = enumerate(chain([text], file), number) if by_line else [(number, text + file.read())]
-    decoder = json.JSONDecoder(strict=False)
     for first_line, piece in pieces:
         body = piece.rstrip()
         array = not by_line and body.lstrip().startswith("[")
@@ -65,7 +58,7 @@ def _json(path: Path, file: IO[str]) -> Records:
         while (cursor := _skip(body, cursor)) < len(body) - array:
             line, counted = line + body.count("\n", counted, cursor), cursor
             try:
-                value, cursor = decoder.raw_decode(body, cursor)
+                value, cursor = JSON_DECODER.raw_decode(body, cursor)
             except (ValueError, RecursionError) as error:
                 line = first_line + getattr(error, "lineno", line - first_line + 1) - 1
                 reason = getattr(error, "msg", error)
@@ -77,31 +70,6 @@ def _skip(text: str, cursor: int) -> int:
     gap = _BETWEEN_VALUES.match(text, cursor)
     assert gap
     return gap.end()
-
-
-def _sheet(path: Path, file: IO[str]) -> Records:
-    top = list(islice(file, _MOST_TITLE_LINES))
-    skipped = next((n for n, line in enumerate(top) if _HEADER.search(line)), 0)
-    csv.field_size_limit(_MOST_CELL_CHARACTERS)
-    delimiter = max(
-        "\x1f,;\t", key="".join(top[skipped : skipped + 1]).count
-    )  # a lone column has none
-    reader = csv.reader(chain(top[skipped:], file), delimiter=delimiter, strict=True)
-    line = skipped + 1
-    try:
-        names = [name.strip().lower() for name in next(reader, [])]
-        if twice := {name for name in names if name and names.count(name) > 1}:
-            raise csv.Error(f"two columns are named {min(twice)}")
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise csv.Error(f"{len(cells)} cells under {len(names)} headings: quote its text")
-            if any(cell.strip() for cell in cells):
-                padded = chain(cells, [""] * len(names))
-                yield f"{path}, line {line}", dict(zip(names, padded, strict=False))
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}") from error
 
 
 def _parquet(path: Path, file: IO[bytes]) -> Records:
