@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from kvmeld_adapters.errors import InputError, explain
+from kvmeld_adapters.errors import InputError, describe, explain
+from kvmeld_adapters.yaml_loader import FaithfulLoader
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -17,9 +18,11 @@ _Schema = TypeVar("_Schema", bound=BaseModel)
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = yaml.safe_load(file) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+            content = yaml.load(file, FaithfulLoader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read {path}: {describe(error)}") from error
+    if content is None:
+        return {}
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a mapping of names to values")
     return {str(name): value for name, value in content.items()}
@@ -48,10 +51,14 @@ def load_settings(
         for parent in parents:
             inner = place.get(parent)
             place[parent] = place = dict(inner) if isinstance(inner, dict) else {}
+        # A command line has no comments, so an unquoted # is part of the text.
+        is_text = "#" in text and not text.lstrip().startswith(("'", '"', "[", "{"))
         try:
-            place[last] = yaml.safe_load(text)
-        except yaml.YAMLError as error:
-            raise InputError(f"the value in --set {assignment} is not YAML") from error
+            place[last] = text.strip() if is_text else yaml.load(text, FaithfulLoader)
+        except (ValueError, yaml.YAMLError) as error:
+            raise InputError(
+                f"the value in --set {assignment} is not YAML: {describe(error)}"
+            ) from error
         if not equals:
             raise InputError(f"--set {assignment} must have the form name=value")
     try:
