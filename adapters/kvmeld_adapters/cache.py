@@ -5,12 +5,13 @@ import logging
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 log = logging.getLogger(__name__)
@@ -19,10 +20,15 @@ Entry = dict[str, Tensor]
 
 _SPARE_BYTES = 2**30  # left free on the disk, for checkpoints
 _SCANS = 50  # of the folder, while the budget is filled once
+_CHECKSUM_BYTES = 4
 
 
 class DiskCache:
-    """Several processes may share a folder. An entry that is gone or damaged is computed again."""
+    """Several processes may share a folder. An entry that is gone or damaged is computed again.
+
+    An entry is a safetensors file followed by its CRC-32. Entries are not synced to disk, so a
+    crash of the machine can leave one that has the right size and ends in zeros.
+    """
 
     def __init__(self, folder: Path, budget: int) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # states give away the text they are of
@@ -41,22 +47,35 @@ class DiskCache:
 
     def get(self, key: object) -> Entry | None:
         try:
-            return load_file(self._path(key)) if key in self else None
+            stored = self._path(key).read_bytes() if key in self else b""
+            content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+            return load(content) if checksum == _checksum(content) else None
         except (OSError, SafetensorError):
             return None
 
     def put(self, entries: Sequence[tuple[object, Entry]]) -> None:
         """Store as many as fit, in order. They appear together, as they were computed."""
         written = {}
-        for key, entry in entries:
-            content = save({name: tensor.cpu().contiguous() for name, tensor in entry.items()})
-            if self._make_room(len(content)):
-                path = self._path(key)
-                written[path] = path.with_suffix(f".{os.getpid()}.partial")
-                written[path].write_bytes(content)
-                self._used += len(content)
-        for path, partial in written.items():
-            partial.replace(path)
+        try:
+            for key, entry in entries:
+                content = save({name: tensor.cpu().contiguous() for name, tensor in entry.items()})
+                content += _checksum(content)
+                if self._make_room(len(content)):
+                    path = self._path(key)
+                    written[path] = path.with_suffix(f".{os.getpid()}.partial")
+                    written[path].write_bytes(content)
+                    self._used += len(content)
+            for path, partial in written.items():
+                partial.replace(path)
+        except OSError as error:  # usually a full disk, and the run can go on without a cache
+            for partial in written.values():
+                partial.unlink(missing_ok=True)
+            self.full, self.budget = True, 0
+            log.warning(
+                "Cannot write to %s, so further states are computed at every use: %s",
+                self.folder,
+                error,
+            )
 
     def fetch(
         self, keys: Sequence[object], compute: Callable[[list[int]], list[Entry]]
@@ -96,3 +115,7 @@ class DiskCache:
                 self.full = True
                 log.warning("The cache is full, so further states are computed at every use")
         return self._used + size <= self.budget
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)

@@ -8,7 +8,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from safetensors import SafetensorError
+
 from kvmeld_adapters.errors import InputError
+
+
+@contextmanager
+def naming_write_errors(path: Path) -> Iterator[None]:
+    """Report a failed write, as on a full disk, as an `OSError` that names `path`."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write {path}: {error}") from error
 
 
 @contextmanager
@@ -16,10 +27,11 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a name to write under. The file takes the place of `path` only once it is whole."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with naming_write_errors(path):
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

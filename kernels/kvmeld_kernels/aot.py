@@ -1,12 +1,13 @@
 """Ahead-of-time compilation with Inductor: to C++ for a CPU, and to Triton for CUDA.
 
 The result has no guards and fits any size along its varying axes, so nothing can compile later.
-It is cached on disk, for a CPU under a digest of the graph.
+It is cached on disk, for a CPU under a digest of the graph, and rebuilt if that file is damaged.
 """
 
 import hashlib
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -80,7 +81,7 @@ def _for_cpu(program: ExportedProgram, inputs: Sequence[Input]) -> Function:
     key = repr((program.graph_module.code, inputs, _OPTIONS, torch.__version__, processor))
     root = cache_home()
     path = root / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
-    if not path.exists():
+    if not _is_intact(path):
         root.mkdir(parents=True, exist_ok=True)
         linear.teach_inductor()
         with tempfile.TemporaryDirectory(dir=root) as scratch:
@@ -89,3 +90,12 @@ def _for_cpu(program: ExportedProgram, inputs: Sequence[Input]) -> Function:
             )
             Path(built).replace(path)
     return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run
+
+
+def _is_intact(package: Path) -> bool:
+    """A package is a zip archive, with a checksum for each member. A damaged one could crash."""
+    try:
+        with zipfile.ZipFile(package) as archive:
+            return bool(archive.namelist()) and archive.testzip() is None
+    except Exception:  # it is missing, or damaged in a way that zipfile has no single error for
+        return False
