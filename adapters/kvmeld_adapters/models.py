@@ -1,6 +1,7 @@
 """Loading language models by reference: a folder, or `owner/name[@revision]` on the Hub."""
 
 import hashlib
+import json
 import logging
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from kvmeld_adapters.chat import ChatTokenizer
 from kvmeld_adapters.config import ModelSpec
-from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.errors import InputError, describe
 from kvmeld_adapters.references import split_revision
 from kvmeld_kernels.hook import Decoder, KVShape, kv_shape
 from kvmeld_kernels.probe import UnsupportedModelError, hook_model
@@ -89,8 +91,10 @@ class LanguageModel:
                 trust_remote_code=self.trust_code,
                 output_loading_info=True,
             )
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the weights of {self.name}: {error}") from error
+        except Exception as error:  # a damaged or mismatched file can fail in any way
+            raise InputError(
+                f"cannot load the weights of {self.name}: {describe(error)}"
+            ) from error
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"the weights of {self.name} lack {', '.join(missing[:3])}")
         model.name_or_path = self.name
@@ -134,21 +138,39 @@ def download_model(reference: str, trust_code: bool = False) -> Source:
 
 def open_model(source: Source) -> LanguageModel:
     name, revision, folder, trust_code = source
+    _check_files(folder, "model*.safetensors*")  # before either engine, whose errors name no file
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{name} is not a transformers language model: {error}") from error
+        generation = (
+            GenerationConfig.from_pretrained(folder)
+            if (folder / "generation_config.json").exists()
+            else GenerationConfig.from_model_config(config)
+        )
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        _check_files(folder, "*.json")
+        raise InputError(
+            f"{name} is not a transformers language model: {describe(error)}"
+        ) from error
     tokenizer.name_or_path = name
-    generation = (
-        GenerationConfig.from_pretrained(folder)
-        if (folder / "generation_config.json").exists()
-        else GenerationConfig.from_model_config(config)
-    )
     text_config = config.get_text_config()
     return LanguageModel(
         name, revision, folder, text_config, generation, ChatTokenizer(tokenizer), trust_code
     )
+
+
+def _check_files(folder: Path, pattern: str) -> None:
+    """Name the first JSON or safetensors file that is cut short or does not parse."""
+    for path in sorted(folder.glob(pattern)):
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_text(encoding="utf-8"))
+            elif path.suffix == ".safetensors":
+                safe_open(path, "numpy")  # reads the header, and compares it with the file's size
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(
+                f"{path} is damaged, so restore it or download it again: {error}"
+            ) from error
 
 
 def pick_device(name: str) -> torch.device:

@@ -19,6 +19,7 @@ from kvmeld_adapters.errors import InputError
 # Huge pages spare the TLB: a large model's weights stream from CPU memory much faster.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _CLOSING_SECONDS = 15
+_EXITING_SECONDS = 5
 _PING_SECONDS = 1.0
 
 
@@ -52,6 +53,8 @@ class Worker:
         channel, patience = await Channel.open(ours), 0.0
         try:
             stalled = await self._relay(channel, ready, deliver)
+            if starting := self.channel is None:
+                patience = _EXITING_SECONDS  # killing it now would hide its own exit status
         except asyncio.CancelledError:
             patience = _CLOSING_SECONDS if self.channel and self._silent_pings < 2 else 0
             raise
@@ -59,7 +62,7 @@ class Worker:
             self.channel, self._load = None, Load(0, 0, 0.0)
             channel.abort()
             await asyncio.to_thread(_stop, process, patience)
-        how = "stalled" if stalled else f"stopped (exit status {process.returncode})"
+        how = "stalled" if stalled else _describe_exit(process.returncode, starting)
         raise WorkerStoppedError(f"worker {self.index} {how}")
 
     async def load(self) -> Load:
@@ -95,7 +98,7 @@ class Worker:
         channel.send(self._settings, self.index)
         messages = aiter(channel)
         (reply,) = await anext(messages, [None])
-        if isinstance(reply, InputError):
+        if isinstance(reply, InputError | WorkerStoppedError):
             raise reply
         if reply is None:
             return False
@@ -123,6 +126,16 @@ class Worker:
             channel.send(next(self._ping_keys), "load")
             await asyncio.sleep(_PING_SECONDS)
         channel.abort()
+
+
+def _describe_exit(status: int, starting: bool) -> str:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    if not starting:
+        return how
+    hint = ", which usually means that the machine ran out of memory"
+    return f"{how} during start-up{hint if status == -signal.SIGKILL else ''}"
 
 
 def _stop(process: subprocess.Popen[bytes], patience: float) -> None:

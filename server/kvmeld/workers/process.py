@@ -1,7 +1,8 @@
 """The worker's main program.
 
-It is sent settings, and answers with its models or an `InputError`. From then on it is sent
-(key, request, scope), (key, "cancel") or (key, "load"), and answers (key, event) or (key, load).
+It is sent settings, and answers with its models or the error that stopped its start-up. From then
+on it is sent (key, request, scope), (key, "cancel") or (key, "load"), and answers (key, event) or
+(key, load).
 """
 
 import asyncio
@@ -14,18 +15,20 @@ import sys
 import threading
 import traceback
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from kvmeld.console import show_logs
 from kvmeld.environment import bound_kernel_caches
 from kvmeld.events import RequestError
-from kvmeld.methods.service import Service
-from kvmeld.methods.turn import Control
 from kvmeld.request import ChatRequest
-from kvmeld.workers.build import build_service
 from kvmeld.workers.channel import Channel
-from kvmeld_adapters.errors import InputError
+from kvmeld.workers.handle import WorkerStoppedError
+from kvmeld_adapters.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from kvmeld.methods.service import Service
 
 log = logging.getLogger("kvmeld.worker")
 
@@ -36,9 +39,15 @@ async def _serve(end: socket.socket) -> None:
     settings, index = await anext(messages)
     show_logs(settings.log_format)
     try:
+        from kvmeld.workers.build import build_service  # here, so a broken install is reported too
+
         service = await build_service(settings, index)
     except InputError as error:
         channel.send(error)
+        return await channel.close()
+    except BaseException as error:  # a library may also exit, or panic in Rust
+        log.exception("Worker %d could not start", index)
+        channel.send(WorkerStoppedError(f"worker {index} could not start: {describe(error)}"))
         return await channel.close()
     gc.collect()
     gc.freeze()  # a full collection of PyTorch's objects would stall every stream
@@ -65,8 +74,10 @@ async def _serve(end: socket.socket) -> None:
 
 
 async def _answer(
-    service: Service, channel: Channel, key: int, request: ChatRequest, scope: str
+    service: "Service", channel: Channel, key: int, request: ChatRequest, scope: str
 ) -> None:
+    from kvmeld.methods.turn import Control  # it imports PyTorch, as `build_service` does
+
     try:
         await service.answer(request, partial(channel.send, key), Control(scope=scope))
     except RequestError as error:
