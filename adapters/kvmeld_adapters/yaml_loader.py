@@ -57,4 +57,4 @@ class FaithfulLoader(yaml.SafeLoader):
 
 FaithfulLoader.add_constructor("tag:yaml.org,2002:int", FaithfulLoader.construct_number)
 FaithfulLoader.add_constructor("tag:yaml.org,2002:float", FaithfulLoader.construct_number)
-FaithfulLoader.add_constructor("tag:yaml.org,2002:timestamp", FaithfulLoader.construct_yaml_str)
+FaithfulLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
