@@ -1,6 +1,7 @@
 """Loading language models by reference: a folder, or `owner/name[@revision]` on the Hub."""
 
 import hashlib
+import json
 import logging
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from kvmeld_adapters.chat import ChatTokenizer
 from kvmeld_adapters.config import ModelSpec
-from kvmeld_adapters.errors import InputError
+from kvmeld_adapters.errors import InputError, describe
 from kvmeld_adapters.references import split_revision
 from kvmeld_kernels.hook import Decoder, KVShape, kv_shape
 from kvmeld_kernels.probe import UnsupportedModelError, hook_model
@@ -66,14 +68,29 @@ class LanguageModel:
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config).num_parameters() * dtype.itemsize
+            model = AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_code)
+        return model.num_parameters() * dtype.itemsize
 
-    @property
+    @cached_property
+    def turn_end_id(self) -> int:
+        """The control token with which the chat template ends an answer, or else the EOS."""
+        tokenizer, turns = self.tokenizer, [("user", "One"), ("assistant", "Two"), ("user", "End")]
+        try:
+            ids, text, offsets = tokenizer.render([{"role": r, "content": c} for r, c in turns])
+        except InputError:  # the template takes no earlier turns
+            return tokenizer.hf.eos_token_id
+        end = text.rfind("Two") + len("Two")
+        following = (i for i, (_, stop) in zip(ids, offsets, strict=True) if stop > end)
+        closing = next((i for i in following if tokenizer.decode([i], True).strip()), None)
+        is_control = closing in tokenizer.hf.added_tokens_decoder
+        return closing if closing is not None and is_control else tokenizer.hf.eos_token_id
+
+    @cached_property
     def end_ids(self) -> frozenset[int]:
-        """The tokens that end an answer."""
+        """The tokens that end an answer or a draft."""
         listed = self.generation.eos_token_id
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.hf.eos_token_id]
-        return frozenset(i for i in ids if i is not None)
+        return frozenset(i for i in (*ids, self.turn_end_id) if i is not None)
 
     def kv_bytes(self, dtype: torch.dtype, layers: int | None = None) -> int:
         """For one token, at every layer or at as many as given."""
@@ -89,8 +106,10 @@ class LanguageModel:
                 trust_remote_code=self.trust_code,
                 output_loading_info=True,
             )
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the weights of {self.name}: {error}") from error
+        except Exception as error:  # a damaged or mismatched file can fail in any way
+            raise InputError(
+                f"cannot load the weights of {self.name}: {describe(error)}"
+            ) from error
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"the weights of {self.name} lack {', '.join(missing[:3])}")
         model.name_or_path = self.name
@@ -134,21 +153,39 @@ def download_model(reference: str, trust_code: bool = False) -> Source:
 
 def open_model(source: Source) -> LanguageModel:
     name, revision, folder, trust_code = source
+    _check_files(folder, "model*.safetensors*")  # before either engine, whose errors name no file
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{name} is not a transformers language model: {error}") from error
+        generation = (
+            GenerationConfig.from_pretrained(folder)
+            if (folder / "generation_config.json").exists()
+            else GenerationConfig.from_model_config(config)
+        )
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        _check_files(folder, "*.json")
+        raise InputError(
+            f"{name} is not a transformers language model: {describe(error)}"
+        ) from error
     tokenizer.name_or_path = name
-    generation = (
-        GenerationConfig.from_pretrained(folder)
-        if (folder / "generation_config.json").exists()
-        else GenerationConfig.from_model_config(config)
-    )
     text_config = config.get_text_config()
     return LanguageModel(
         name, revision, folder, text_config, generation, ChatTokenizer(tokenizer), trust_code
     )
+
+
+def _check_files(folder: Path, pattern: str) -> None:
+    """Name the first JSON or safetensors file that is cut short or does not parse."""
+    for path in sorted(folder.glob(pattern)):
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_text(encoding="utf-8"))
+            elif path.suffix == ".safetensors":
+                safe_open(path, "numpy")  # reads the header, and compares it with the file's size
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(
+                f"{path} is damaged, so restore it or download it again: {error}"
+            ) from error
 
 
 def pick_device(name: str) -> torch.device:

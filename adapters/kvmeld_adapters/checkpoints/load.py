@@ -10,15 +10,14 @@ from safetensors import SafetensorError
 
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.c2c.latent import LatentSpace
-from kvmeld_adapters.checkpoints import c2c_authors, draft_kv_authors, native
-from kvmeld_adapters.checkpoints.scores import AUDIT
+from kvmeld_adapters.checkpoints import c2c_authors, draft_kv_authors, layout, native
 from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.errors import InputError, explain
 from kvmeld_adapters.references import BUNDLED
 
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<inside>[^@]*))?(?:@(?P<revision>.+))?")
-_FILES = [native.CONFIG, native.WEIGHTS, native.CARD, draft_kv_authors.BEST, "projector_*"]
-_FILES += ["config.json", "final/projector_*", AUDIT]
+_FILES = [layout.CONFIG, layout.WEIGHTS, layout.CARD, draft_kv_authors.BEST, "projector_*"]
+_FILES += ["config.json", "final/projector_*", layout.AUDIT, layout.TRAINED_ROWS]
 
 
 def locate(reference: str) -> Path:
@@ -62,7 +61,7 @@ def load_for_pair(reference: str, sharer: str | None, receiver: str | None) -> B
 def _read(path: Path) -> native.Adapter:
     if path.is_file():
         return draft_kv_authors.read(path)
-    if (path / native.CONFIG).exists():
+    if (path / layout.CONFIG).exists():
         return native.read(path)
     for folder in (path / "final", path):
         if (folder / c2c_authors.LAYER_MAP).exists():
@@ -70,5 +69,5 @@ def _read(path: Path) -> native.Adapter:
     if (path / draft_kv_authors.BEST).exists():
         return draft_kv_authors.read(path / draft_kv_authors.BEST)
     raise InputError(
-        f"found none of {native.CONFIG}, final/{c2c_authors.LAYER_MAP} and {draft_kv_authors.BEST}"
+        f"found none of {layout.CONFIG}, final/{c2c_authors.LAYER_MAP} and {draft_kv_authors.BEST}"
     )

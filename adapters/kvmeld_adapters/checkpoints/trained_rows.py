@@ -4,9 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from kvmeld_adapters.checkpoints.layout import TRAINED_ROWS
 from kvmeld_adapters.data.row import Row, folded
-
-TRAINED_ROWS = "trained_rows.txt"
 
 
 def fingerprint(row: Row) -> str:

@@ -1,56 +1,55 @@
-"""Which part of a row's evidence holds its answer."""
+"""A record's passage, or its list of paragraphs."""
 
-import random
-import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
-from kvmeld_adapters.data.row import Paragraph, Row
+from pydantic import TypeAdapter, ValidationError
 
-# An initial or a short title, as in "J. Smith" and "St. Louis", does not end a sentence.
-_SENTENCE_END = re.compile(
-    r"(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<=[.!?])\s+(?=[^\sa-z])|(?<=[。！？])|\n+"
-)
-_WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+")  # each Chinese character is a word
+from kvmeld_adapters.data.record import Record, as_list, as_text, parse_cell
+from kvmeld_adapters.data.row import Paragraph
+
+_FIELDS = ("evidence", "context", "passage", "article")
+_BOOLEAN = TypeAdapter(bool)
 
 
-class Halves(NamedTuple):
-    holder: Paragraph  # contains the answer
-    other: Paragraph  # does not
+def read_evidence(record: Record) -> tuple[Paragraph, ...]:
+    if not (name := record.find(*_FIELDS)):
+        return ()
+    given = parse_cell(record.take(name))
+    if not isinstance(given, list | dict):  # SQuAD
+        return (Paragraph(as_text(given, name), as_text(record.take("title"), "the title")),)
+    facts = parse_cell(record.take("supporting_facts"))  # HotpotQA and 2Wiki
+    try:
+        gold = set(facts["title"] if isinstance(facts, dict) else (fact[0] for fact in facts))
+        if isinstance(given, dict):
+            columns = record.part(given, name)
+            titles, texts = columns.take("title"), columns.take("sentences", "content")
+            if not (isinstance(titles, list) and isinstance(texts, list)):
+                raise TypeError
+            given = zip(titles, texts, strict=True)
+        paragraphs = [_paragraph(record.part(_fields(item, gold), name)) for item in given]
+    except (KeyError, IndexError, TypeError) as error:
+        raise ValueError(f"{name} must be text, or paragraphs that each have a text") from error
+    return tuple(paragraph for paragraph in paragraphs if paragraph)
 
 
-def contains_answer(text: str, answers: Iterable[str]) -> bool:
-    """Whether any answer is in the text as whole words, ignoring case, marks and articles."""
-    said = _normalised(text)
-    return any(wanted.strip() and wanted in said for wanted in map(_normalised, answers))
+def _fields(item: Any, gold: set[str]) -> dict[str, Any]:
+    """A paragraph may be an object, a text, or a pair of a title and its sentences."""
+    if isinstance(item, dict):
+        return item
+    if isinstance(item, str):
+        return {"text": item}
+    title, sentences = item
+    text = " ".join(as_text(each, "a sentence") for each in as_list(sentences, "sentences"))
+    return {"title": title, "text": text, "gold": title in gold if gold else None}
 
 
-def sentences(text: str) -> list[str]:
-    return [part.strip() for part in _SENTENCE_END.split(text) if part.strip()]
-
-
-def needed_evidence(row: Row) -> list[Paragraph]:
-    """The row's paragraphs, less those that the data marks as distractors."""
-    return [paragraph for paragraph in row.evidence if paragraph.gold] or list(row.evidence)
-
-
-def split_sentences(row: Row, seed: int) -> Halves | None:
-    """The one sentence that holds the answer, and a random one that does not.
-
-    None if the answer is in no sentence, in several, or in the question.
-    """
-    parts = [
-        paragraph._replace(text=sentence)
-        for paragraph in needed_evidence(row)
-        for sentence in sentences(paragraph.text)
-    ]
-    holders = [part for part in parts if contains_answer(part.text, row.answers)]
-    others = [p for p in parts if not contains_answer(f"{p.title} {p.text}", row.answers)]
-    if len(holders) != 1 or not others or contains_answer(row.question, row.answers):
+def _paragraph(fields: Record) -> Paragraph | None:
+    if not fields.has("text"):
+        raise KeyError("text")
+    if not (text := as_text(fields.take("text"), "evidence")):
         return None
-    return Halves(holders[0], random.Random(f"{seed} {row.question}").choice(others))
-
-
-def _normalised(text: str) -> str:
-    words = _WORD.findall(text.casefold())
-    return f" {' '.join([w for w in words if w not in ('a', 'an', 'the')] or words)} "
+    try:
+        gold = _BOOLEAN.validate_python(fields.take("gold")) if fields.find("gold") else None
+    except ValidationError as error:
+        raise ValueError("a paragraph's gold must be true or false") from error
+    return Paragraph(text, as_text(fields.take("title"), "a title"), gold)

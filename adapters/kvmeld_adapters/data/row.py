@@ -1,5 +1,7 @@
 """One row of data, whatever shape it came in."""
 
+import re
+import unicodedata
 from string import ascii_uppercase
 from typing import Literal, NamedTuple
 
@@ -25,5 +27,10 @@ class Row(NamedTuple):
     correct: int = 0  # among the choices
     evidence: tuple[Paragraph, ...] = ()
     solution: str = ""  # the working that leads to a math answer
-    task: str = ""  # LongBench's, which decides the metric
+    task: str = ""  # LongBench's or the split test, which decides the metric
     classes: tuple[str, ...] = ()  # of a LongBench classification
+
+
+def folded(text: str) -> str:
+    """For comparing questions: without case, punctuation or differences of spacing."""
+    return " ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold()))

@@ -2,15 +2,13 @@
 
 import logging
 import random
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from kvmeld_adapters.data.load import load_rows
-from kvmeld_adapters.data.row import Kind, Row
+from kvmeld_adapters.data.row import Kind, Row, folded
 from kvmeld_adapters.data.wording import Posed, pose
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.training.recipe import Recipe, Stage
@@ -28,25 +26,25 @@ class Hand(NamedTuple):
     held_out: list[Posed]
 
 
-def _folded(text: str) -> str:
-    return " ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold()))
-
-
 class Deck:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, rng = recipe, random.Random(recipe.seed)
         datasets = [load_rows(reference, recipe.max_rows) for reference in recipe.data]
         self.sizes = [len(rows) for rows in datasets]
-        excluded = {_folded(row.question) for data in recipe.exclude for row in load_rows(data)}
+        excluded = {folded(row.question) for data in recipe.exclude for row in load_rows(data)}
         turns = zip_longest(*(rng.sample(rows, len(rows)) for rows in datasets))
         unique = {repr(row): row for row in chain.from_iterable(turns) if row}
         self.rows = [
-            r for r in unique.values() if not (excluded and _folded(r.question) in excluded)
+            r for r in unique.values() if not (excluded and folded(r.question) in excluded)
         ]
         if dropped := sum(self.sizes) - len(self.rows):
             log.info("Passed over %d repeated or excluded rows", dropped)
         self._taught: set[int] = set()
         self._held_out: set[int] = set()
+
+    @property
+    def taught_rows(self) -> list[Row]:
+        return [self.rows[index] for index in self._taught]
 
     def deal(self, objection: Objection) -> dict[str, Hand]:
         """Each stage's rows. A later stage that finds none of its kinds is left out."""

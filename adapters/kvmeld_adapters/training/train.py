@@ -1,6 +1,5 @@
 """A whole run: read the data, prepare the method's learner, train, evaluate, save."""
 
-import hashlib
 import logging
 import shutil
 from contextlib import closing
@@ -8,8 +7,14 @@ from pathlib import Path
 
 import torch
 
-from kvmeld_adapters.checkpoints import native
+from kvmeld_adapters.checkpoints import layout, native
 from kvmeld_adapters.checkpoints.card import make_card
+from kvmeld_adapters.checkpoints.load import locate
+from kvmeld_adapters.checkpoints.trained_rows import (
+    fingerprint,
+    read_trained_rows,
+    write_trained_rows,
+)
 from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.draft_kv.wide import WideBridge
 from kvmeld_adapters.models import download_model, open_model
@@ -23,6 +28,7 @@ from kvmeld_adapters.training.learner import Learner
 from kvmeld_adapters.training.loop import Loop
 from kvmeld_adapters.training.provenance import provenance
 from kvmeld_adapters.training.recipe import Recipe
+from kvmeld_adapters.training.resume import describe_run, work_path
 from kvmeld_adapters.training.setting import Setting
 from kvmeld_adapters.training.steps import Steps
 from kvmeld_adapters.training.work import WorkFolder
@@ -38,16 +44,8 @@ def train(recipe: Recipe, out: Path, setting: Setting, command: str, overwrite: 
         [open_model(download_model(reference)) for reference in references]
         for references in (recipe.sharer, recipe.receiver)
     )
-    data = hashlib.sha256()
-    for row in deck.rows:
-        data.update(repr(row).encode())
-    run = recipe.model_dump(mode="json", exclude={"micro_batch_tokens", "exclude"}) | {
-        "data": data.hexdigest(),
-        "sharer": [model.fingerprint for model in sharers],
-        "receiver": [model.fingerprint for model in receivers],
-        "dtype": str(setting.dtype),
-    }
-    with closing(WorkFolder(Path(f"{out.resolve()}.work"), run, setting.processes)) as work:
+    run = describe_run(recipe, deck, sharers, receivers, str(setting.dtype), out)
+    with closing(WorkFolder(work_path(out), run, setting.processes)) as work:
         torch.manual_seed(recipe.seed)
         learner: Learner = (
             FuserLearner(recipe, deck, sharers, receivers, setting)
@@ -63,11 +61,13 @@ def train(recipe: Recipe, out: Path, setting: Setting, command: str, overwrite: 
             return
         adapter = learner.adapter().to(setting.dtype)
         card = make_card(adapter, provenance(recipe, command, deck, learner.pools, losses, state))
+        earlier = read_trained_rows(locate(recipe.start_from)) if recipe.start_from else set()
         with native.writing(adapter, card, out, overwrite) as staged:
             if state.points:
-                plot(state.points, staged / native.PLOT)
-                shutil.copytree(work.logs, staged / native.LOGS)
-            (staged / native.RECIPE).write_text(recipe.model_dump_json(indent=2), encoding="utf-8")
+                plot(state.points, staged / layout.PLOT)
+                shutil.copytree(work.logs, staged / layout.LOGS)
+            (staged / layout.RECIPE).write_text(recipe.model_dump_json(indent=2), encoding="utf-8")
+            write_trained_rows(staged, earlier | set(map(fingerprint, deck.taught_rows)))
         work.remove()
 
 

@@ -19,6 +19,7 @@ class Answer(NamedTuple):
     logprobs: Sequence[float] = ()  # of its own tokens
     prompt_tokens: int = 0
     answer_tokens: int = 0
+    overflowed: bool = False  # the draft, as text, did not fit in the receiver's context
 
 
 class Backend(Protocol):
@@ -52,7 +53,7 @@ class Served:
         except RequestError as error:
             if error.code != "context_length_exceeded" or request.method != "t2t":
                 raise
-            return Answer("")  # the draft, in the receiver's tokens, did not fit
+            return Answer("", overflowed=True)
         deltas, done = [event for event in events if isinstance(event, Delta)], events[-1]
         assert isinstance(done, Done)
         first = deltas[0].logprobs or {}

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from kvmeld.audit.plan import AuditPlan
+from kvmeld.audit.plan import SPLIT_TEST, AuditPlan
 from kvmeld.methods.pair import Pair
 from kvmeld.methods.t2t import with_draft
 from kvmeld.request import ChatRequest
 from kvmeld_adapters.chat import ChatTokenizer
+from kvmeld_adapters.checkpoints.trained_rows import fingerprint, read_trained_rows
+from kvmeld_adapters.data.holders import contains_answer, needed_evidence, split_sentences
 from kvmeld_adapters.data.row import LETTERS, Row
 from kvmeld_adapters.data.wording import pose
 from kvmeld_adapters.errors import InputError
@@ -20,6 +22,9 @@ log = logging.getLogger(__name__)
 
 BLOCK_ROWS = 64
 _LEAST_BLOCK_ROWS = 6  # so that each row has five donors
+
+
+Context = Callable[[LanguageModel], int]
 
 
 class Case(NamedTuple):
@@ -33,6 +38,7 @@ class Dataset(NamedTuple):
     blocks: list[list[Case]]
     repeated: int  # rows passed over, for each reason
     too_long: int
+    trained_on: int = 0
 
 
 def dataset_names(references: list[str]) -> list[str]:
@@ -41,8 +47,48 @@ def dataset_names(references: list[str]) -> list[str]:
     return [f"{s} ({n})" if short.count(s) > 1 else s for n, s in enumerate(short, 1)]
 
 
+def make_datasets(
+    name: str, rows: list[Row], plan: AuditPlan, pair: Pair, context: Context
+) -> list[Dataset]:
+    """The rows that the adapter was not trained on, and then their split test, if there is one."""
+    trained = set[str]().union(*map(read_trained_rows, pair.folders))
+    fresh = [row for row in rows if not (trained and fingerprint(row) in trained)]
+    if not fresh:
+        raise InputError(f"the adapter was trained on every row of {name}: audit it on others")
+    if trained_on := len(rows) - len(fresh):
+        log.info("%s: skipped %d rows that the adapter was trained on", name, trained_on)
+    datasets = [make_dataset(name, fresh, plan, pair, context)._replace(trained_on=trained_on)]
+    if plan.split_test and pair.bridge and (split := split_test_rows(fresh, plan.seed)):
+        apart = plan.model_copy(update={"evidence": "split"})
+        datasets.append(make_dataset(f"{name}, split test", split, apart, pair, context))
+    return datasets
+
+
+def split_test_rows(rows: list[Row], seed: int) -> list[Row]:
+    """Rows whose evidence is the sentence that holds the answer, and one that does not."""
+    split = []
+    for row in rows:
+        if not row.task and len(needed_evidence(row)) == 1:
+            halves = split_sentences(row, seed) or ()
+            if evidence := tuple(half._replace(gold=True) for half in halves):
+                split.append(row._replace(evidence=evidence, task=SPLIT_TEST))
+    return split
+
+
+def answer_holder(case: Case) -> str | None:
+    """Whose prompt has the answer, where each model has evidence of its own."""
+    told, row = case.request.sharer_messages, case.row
+    if not told or sum(bool(paragraph.gold) for paragraph in row.evidence) < 2:
+        return None
+    prompts = told[-1].content, case.request.conversation[-1]["content"]
+    sharer, receiver = (contains_answer(prompt, row.answers) for prompt in prompts)
+    if sharer == receiver:
+        return "both" if sharer else "neither"
+    return "sharer" if sharer else "receiver"
+
+
 def make_dataset(
-    name: str, rows: list[Row], plan: AuditPlan, pair: Pair, context: Callable[[LanguageModel], int]
+    name: str, rows: list[Row], plan: AuditPlan, pair: Pair, context: Context
 ) -> Dataset:
     """A repeated prompt is asked once: its twin's message would be no control."""
     cases: dict[int, Case] = {}
@@ -100,7 +146,7 @@ def _case(row: Row, plan: AuditPlan, pair: Pair) -> Case:
     return Case(row, ChatRequest.model_validate(request), by_logits)
 
 
-def _fits(request: ChatRequest, pair: Pair, context: Callable[[LanguageModel], int]) -> bool:
+def _fits(request: ChatRequest, pair: Pair, context: Context) -> bool:
     """The longest prompt is text-to-text's, whose draft may take more of the receiver's tokens."""
     draft, answer = request.max_draft_tokens or 0, (request.max_tokens or 0) + len(request.prefix)
     prompts = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvmeld.audit.adapter_only import AdapterOnly
 from kvmeld.audit.backend import Answer, Backend
-from kvmeld.audit.cases import Case, with_letters
+from kvmeld.audit.cases import Case, answer_holder, with_letters
 from kvmeld.audit.metrics import grade
 from kvmeld.audit.plan import AuditPlan
 from kvmeld.methods.pair import Pair
@@ -82,6 +82,8 @@ class Conditions:
             seconds = (time.perf_counter() - began) / len(cases)
             drafted = condition != "receiver_only" if pair.bridge else condition in _TEXT_CONDITIONS
             for row, (result, answer) in enumerate(zip(results, answers, strict=True)):
+                if answer.overflowed:  # it has no score, and the summary counts it
+                    continue
                 result["conditions"][condition] = grade(cases[row].row, answer, self._plan) | {
                     "seconds": seconds + (draft_seconds[row] if drafted else 0),
                     "prompt_tokens": answer.prompt_tokens,
@@ -90,6 +92,8 @@ class Conditions:
                 }
                 if condition == "sharer_only":  # most of its answers are text
                     result["conditions"][condition].pop("gold_loss", None)
+                if condition == "matched" and drafted and not cases[row].by_logits:
+                    result["equals_draft"] = _is_draft(cases[row], answer, said[row])
                 if condition == "receiver_only":
                     result["confidence"] = confidence(answer.logprobs)
         return results
@@ -138,6 +142,12 @@ class Conditions:
         return answers
 
 
+def _is_draft(case: Case, answer: Answer, draft: str) -> bool:
+    """Whether the answer is the draft word for word, with its prefix or without."""
+    forms = answer.text, case.request.prefix + answer.text
+    return bool(draft.strip()) and any(form.split() == draft.split() for form in forms)
+
+
 def _describe(case: Case, said: str) -> Json:
     row, request = case.row, case.request
     told = request.sharer_messages
@@ -148,6 +158,7 @@ def _describe(case: Case, said: str) -> Json:
         "prompt": request.conversation[-1]["content"][-_SHOWN_CHARACTERS:],
         "sharer_prompt": told[-1].content[-_SHOWN_CHARACTERS:] if told else None,
         "answer": row.answers[0][:_SHOWN_CHARACTERS],
+        "holder": answer_holder(case),
         "draft": said,
         "conditions": {},
     }

@@ -10,8 +10,9 @@ from typing import Any
 from rapidfuzz.distance import Indel
 
 from kvmeld.audit.backend import Answer
-from kvmeld.audit.plan import AuditPlan
+from kvmeld.audit.plan import SPLIT_TEST, AuditPlan
 from kvmeld_adapters.data.choices import find_choice
+from kvmeld_adapters.data.holders import contains_answer
 from kvmeld_adapters.data.row import LETTERS, Row
 
 _NUMBER = re.compile(r"(?<![\d.])-?\d[\d,]*(?:\.\d+)?", re.ASCII)
@@ -32,6 +33,9 @@ def grade(row: Row, answer: Answer, plan: AuditPlan) -> dict[str, Any]:
         metric, score = "accuracy", float(chosen == row.correct)
     elif row.kind == "math":
         metric, score = "accuracy", float(_same_number(text, row.answers[0]))
+    elif row.task == SPLIT_TEST:
+        metric, score = "answers found", float(contains_answer(text, row.answers))
+        extra = {"f1": max(_f1(_conclusion(text), gold, row) for gold in row.answers)}
     elif task := _LONGBENCH.get(row.task.removesuffix("_e")):
         metric, score = "longbench", max(task(text, gold, row) for gold in row.answers)
     else:

@@ -9,6 +9,7 @@ from kvmeld_adapters.data.row import Kind
 from kvmeld_adapters.data.wording import Evidence, Wordings
 
 CONDITIONS = ("matched", "deranged", "receiver_only", "sharer_only", "t2t", "adapter_only")
+SPLIT_TEST = "split_test"  # as a row's task
 
 
 class AuditPlan(Strict):
@@ -19,6 +20,7 @@ class AuditPlan(Strict):
     scoring: Literal["logits", "generate"] = "logits"  # of multiple choice
     metric: Literal["f1", "exact_match"] = "f1"  # of free answers
     evidence: Evidence = "split"
+    split_test: bool = True  # added for a bridge, on rows with one paragraph of evidence
     max_draft_tokens: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     route_tolerance: NonNegativeFloat = 1.0  # points that routing may give up

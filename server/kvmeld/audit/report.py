@@ -10,8 +10,8 @@ from rich.text import Text
 
 from kvmeld.audit.pages import write_page
 from kvmeld.audit.summary import Json
-from kvmeld_adapters.checkpoints import native
-from kvmeld_adapters.checkpoints.scores import AUDIT, AuditScores, DatasetScores
+from kvmeld_adapters.checkpoints import layout
+from kvmeld_adapters.checkpoints.scores import AuditScores, DatasetScores, weights_digest
 from kvmeld_adapters.files import replacing
 
 _CONDITIONS = {
@@ -53,17 +53,45 @@ def _table(datasets: list[Json]) -> list[list[str]]:
     rows += [
         [name, *(_number(d["scores"][k]) for d in datasets)] for k, name in _CONDITIONS.items()
     ]
-    return rows + [[name, *(_gain(d[k]) for d in datasets)] for k, (name, _) in _GAINS.items()]
+    rows += [[name, *(_gain(d[k]) for d in datasets)] for k, (name, _) in _GAINS.items()]
+    if any(d["equal_to_draft"] is not None for d in datasets):
+        rows.append(["Equal to the draft", *(_number(d["equal_to_draft"]) for d in datasets)])
+    if any(d["t2t_overflows"] for d in datasets):
+        rows.append(["Too long as text", *(str(d["t2t_overflows"]) for d in datasets)])
+    if any(d["passed_over"]["trained_on"] for d in datasets):
+        skipped = (str(d["passed_over"]["trained_on"]) for d in datasets)
+        rows.append(["Skipped as trained on", *skipped])
+    return rows
+
+
+def _holder_table(dataset: Json) -> list[list[str]]:
+    """A column for each model that may hold the answer."""
+    parts = dataset["by_holder"]
+    rows = [[f"{dataset['name']}: the answer is held by", *parts]]
+    rows.append(["Rows", *(str(part["rows"]) for part in parts.values())])
+    return rows + [
+        [name, *(_number(part["scores"][key]) for part in parts.values())]
+        for key, name in _CONDITIONS.items()
+    ]
+
+
+def _tables(datasets: list[Json], columns: int) -> list[list[list[str]]]:
+    scores = [_table(datasets[at : at + columns]) for at in range(0, len(datasets), columns)]
+    return scores + [_holder_table(dataset) for dataset in datasets if "by_holder" in dataset]
+
+
+def _markdown(table: list[list[str]]) -> str:
+    heading, *rows = ([_as_text(cell) for cell in row] for row in table)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
 
 
 def print_report(report: Json) -> None:
     console = Console()
     console.print(Text(report["verdict"], "bold"))
-    for start in range(0, len(report["datasets"]), 2):  # two fit in 80 columns
-        heading, *rows = _table(report["datasets"][start : start + 2])
+    for heading, *rows in _tables(report["datasets"], columns=2):  # two fit in 80 characters
         table = Table()
-        for name in heading:
-            table.add_column(Text(name), justify="right" if name else "left", overflow="fold")
+        for index, name in enumerate(heading):
+            table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
         for row in rows:
             table.add_row(*map(Text, row))
         console.print(table)
@@ -94,23 +122,26 @@ def write_card(report: Json, folder: Path) -> None:
     scores = AuditScores(
         **{name: report[name] for name in ("sharer", "receiver", "verdict")},
         route_threshold=report["route"] and report["route"]["threshold"],
+        weights_sha256=weights_digest(folder),
         datasets=[
             DatasetScores(**{name: dataset[name] for name in DatasetScores.model_fields})
             for dataset in report["datasets"]
         ],
     )
-    heading, *rows = ([_as_text(cell) for cell in row] for row in _table(report["datasets"]))
-    table = "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
+    table = "\n".join(map(_markdown, _tables(report["datasets"], len(report["datasets"]))))
     section = (
         f"## Audit\n\n{_as_text(report['verdict'])}\n\n```sh\n{report['command']}\n```\n\n{table}\n"
         "Scores are percentages. Brackets are 95% paired bootstrap intervals.\n"
     )
-    card = folder / native.CARD
+    card = folder / layout.CARD
     text = card.read_text(encoding="utf-8-sig") if card.exists() else ""
     before, _, rest = f"\n{text}".partition("\n## Audit\n")
     after = "".join(rest.partition("\n## ")[1:])
     text = f"{before.strip()}\n\n{section}{after}".lstrip()
-    for path, content in (card, text), (folder / AUDIT, scores.model_dump_json(indent=2) + "\n"):
+    for path, content in (
+        (card, text),
+        (folder / layout.AUDIT, scores.model_dump_json(indent=2) + "\n"),
+    ):
         with replacing(path) as partial:
             partial.write_text(content, encoding="utf-8")
 

@@ -12,7 +12,11 @@ _CURVE_POINTS = 41
 
 
 def calibrate(rows: Sequence[Json], tolerance: float) -> Json | None:
-    """Take the fewest sharer calls that score within `tolerance` points of the best threshold."""
+    """Take the fewest sharer calls that score within `tolerance` points of the best threshold.
+
+    Rows with private evidence are left out: `route` always sends those to the sharer.
+    """
+    rows = [row for row in rows if not (row.get("kind") == "evidence" and row["sharer_prompt"])]
     if len(rows) < _LEAST_ROWS:
         return None
     chosen_on, judged_on = rows[::2], rows[1::2]

@@ -10,7 +10,7 @@ import torch
 
 from kvmeld.audit.adapter_only import AdapterOnly
 from kvmeld.audit.backend import Backend, Served
-from kvmeld.audit.cases import dataset_names, make_dataset
+from kvmeld.audit.cases import dataset_names, make_datasets
 from kvmeld.audit.conditions import Conditions
 from kvmeld.audit.plan import AuditPlan
 from kvmeld.audit.run import identity, make_report, run_rows
@@ -68,7 +68,9 @@ def audit(
 ) -> Json:
     names = dataset_names(plan.data)
     datasets = [
-        make_dataset(*each, plan, pair, backend.context) for each in zip(names, rows, strict=True)
+        dataset
+        for each in zip(names, rows, strict=True)
+        for dataset in make_datasets(*each, plan, pair, backend.context)
     ]
     store = MessageStore(lambda: backend.messages, pair.sharer, dtype, place.cache)
     with claim_folder(place.out, identity(pair, plan, datasets, str(dtype)), ("rows", "report.*")):

@@ -7,13 +7,14 @@ import numpy as np
 from scipy.stats import bootstrap
 
 from kvmeld.audit.plan import CONDITIONS
+from kvmeld.audit.verdict import verdict
 
 Json = dict[str, Any]
 
-_LEAST_ROWS = 8  # below this, a bootstrap's interval means little
 _RESAMPLES = 9999
 _RESAMPLED_AT_ONCE = 100_000  # values
 _LENGTHS = {"0-4k": (0, 4000), "4-8k": (4000, 8000), "8k+": (8000, np.inf)}  # LongBench's, in words
+_HOLDERS = ("sharer", "receiver", "both", "neither")
 _GAINS = {
     "system_gain": ("matched", "receiver_only"),
     "pairing_gain": ("matched", "deranged"),
@@ -33,6 +34,13 @@ def summarise(rows: Sequence[Json], seed: int) -> Json:
         columns = {name: column(part, name, field) for name in CONDITIONS}
         known = {name: values[~np.isnan(values)] for name, values in columns.items()}
         return {name: scale * float(v.mean()) if len(v) else None for name, v in known.items()}
+
+    def by_part(parts: dict[str, list[Json]]) -> Json:
+        return {
+            name: {"rows": len(part), "scores": mean("score", 100, part)}
+            for name, part in parts.items()
+            if part
+        }
 
     def difference(first: str, second: str, field: str = "score") -> np.ndarray:
         return column(rows, first, field) - column(rows, second, field)
@@ -59,13 +67,15 @@ def summarise(rows: Sequence[Json], seed: int) -> Json:
     summary["against_sharer"] = {name: _against_sharer(rows, name) for name in ("matched", "t2t")}
     costs = ("seconds", "prompt_tokens", "draft_tokens", "answer_tokens")
     summary["cost"] = {field: mean(field) for field in costs}
+    copied = [row["equals_draft"] for row in rows if "equals_draft" in row]
+    summary["equal_to_draft"] = 100 * sum(copied) / len(copied) if copied else None
+    summary["t2t_overflows"] = sum("t2t" not in row["conditions"] for row in rows)
     if "longbench" in metrics:
-        parts = {k: [r for r in rows if a <= r["words"] < b] for k, (a, b) in _LENGTHS.items()}
-        summary["by_length"] = {
-            name: {"rows": len(part), "scores": mean("score", 100, part)}
-            for name, part in parts.items()
-            if part
-        }
+        summary["by_length"] = by_part(
+            {k: [r for r in rows if a <= r["words"] < b] for k, (a, b) in _LENGTHS.items()}
+        )
+    if holders := by_part({k: [r for r in rows if r.get("holder") == k] for k in _HOLDERS}):
+        summary["by_holder"] = holders
     return summary | {"verdict": verdict(summary)}
 
 
@@ -92,27 +102,8 @@ def _interval(above: np.ndarray, below: np.ndarray, seed: int) -> Json | None:
 
 
 def _against_sharer(rows: Sequence[Json], condition: str) -> dict[str, int]:
+    rows = [row for row in rows if condition in row["conditions"]]
     ours, theirs = (column(rows, name, "correct") == 1 for name in (condition, "sharer_only"))
     tallies = {"corrected": ours & ~theirs, "sharer_wrong": ~theirs}
     tallies |= {"lost": ~ours & theirs, "sharer_right": theirs}
     return {name: int(flags.sum()) for name, flags in tallies.items()}
-
-
-def verdict(summary: Json) -> str:
-    system, pairing = summary["system_gain"], summary["pairing_gain"]
-    if summary["rows"] < _LEAST_ROWS or not pairing:
-        return f"Too few rows to tell: a verdict needs at least {_LEAST_ROWS}."
-    if system["high"] < 0:
-        return "The adapter is harmful: the receiver does better alone."
-    if pairing["low"] <= 0:
-        if system["low"] > 0:
-            return "The gain does not depend on the sharer: another row's message does as well."
-        return "There is no measurable gain, from the adapter or from the sharer's message."
-    if system["low"] <= 0:
-        return "The receiver uses the message, but is not measurably better than alone."
-    if summary["over_sharer"]["low"] > 0:
-        return "The receiver uses the message, and the pair beats both models."
-    seconds = summary["cost"]["seconds"]
-    quality = "better" if summary["over_sharer"]["high"] < 0 else "as good"
-    cost = "and cheaper" if seconds["sharer_only"] <= seconds["matched"] else "though slower"
-    return f"The receiver uses the message, but the sharer alone is {quality}, {cost}."

@@ -186,7 +186,8 @@ class Plain:
             return penalize(seen, logits[None].float())
 
         eos, pad = sharer.tokenizer.hf.eos_token_id, sharer.tokenizer.hf.pad_token_id
-        draft = self._generate(self.sharers[0], prompt, cap, adjust=adjust, stops=(eos, pad)).tokens
+        stops = (*sharer.end_ids, pad)
+        draft = self._generate(self.sharers[0], prompt, cap, adjust=adjust, stops=stops).tokens
         return draft[:-1] if draft[-1] == pad != eos else draft
 
     def _attach(self, sent: Message, ids: list[int], prefix: str, hooks: ExitStack) -> None:

@@ -36,9 +36,10 @@ def convert(
     alignment: Annotated[Alignment | None, Option(help="A fuser's token alignment.")] = None,
 ) -> None:
     """Save an adapter in kvmeld's format. The options replace what it records."""
-    from kvmeld_adapters.checkpoints import native
+    from kvmeld_adapters.checkpoints import layout, native
     from kvmeld_adapters.checkpoints.card import make_card, provenance_of
     from kvmeld_adapters.checkpoints.load import load_for_pair, locate
+    from kvmeld_adapters.checkpoints.trained_rows import read_trained_rows, write_trained_rows
 
     native.require_vacant(out)
     loaded = load_for_pair(adapter, sharer, receiver)
@@ -49,7 +50,9 @@ def convert(
         if reference:
             changes[role] = getattr(loaded.config, role).renamed(reference)
     loaded.config = loaded.config.model_copy(update=changes)  # type: ignore[assignment]
-    provenance = provenance_of(locate(adapter) / native.CARD)
+    source = locate(adapter)
+    provenance = provenance_of(source / layout.CARD)
     provenance = provenance or f"## Source\n\nConverted from `{short_name(adapter)}`."
-    native.write(loaded, make_card(loaded, provenance), out)
+    with native.writing(loaded, make_card(loaded, provenance), out) as staged:
+        write_trained_rows(staged, read_trained_rows(source))
     print(f"Saved {out}")

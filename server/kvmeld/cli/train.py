@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from kvmeld_adapters.messages import Sharer
     from kvmeld_adapters.models import LanguageModel
 
+log = logging.getLogger(__name__)
+
 Models = Annotated[
     list[str] | None, Option(help=f"{options.MODEL_HELP} Repeat for a latent space.")
 ]
@@ -38,9 +40,16 @@ def train(
 ) -> None:
     """Train a bridge or a fuser. Repeat the command to resume an interrupted run."""
     from kvmeld_adapters.training.recipe import load_recipe
+    from kvmeld_adapters.training.resume import begun_settings
 
-    flags = {"sharer": sharer, "receiver": receiver, "data": data, "exclude": exclude}
-    plan = load_recipe(recipe, flags | {"start_from": start_from, "seed": seed}, assignments or ())
+    flags: dict[str, object] = {"sharer": sharer, "receiver": receiver, "data": data}
+    flags |= {"exclude": exclude, "start_from": start_from, "seed": seed}
+    given = {name: value for name, value in flags.items() if value is not None}
+    # A bundled recipe may have changed since an unfinished run began. A file is the user's to keep.
+    begun = {} if Path(recipe).expanduser().is_file() else begun_settings(out)
+    if begun:
+        log.info("Continuing with the recipe that the run in %s.work began with", out)
+    plan = load_recipe(recipe, begun | given, assignments or ())
 
     from accelerate import PartialState
 

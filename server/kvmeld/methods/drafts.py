@@ -15,11 +15,10 @@ from kvmeld_adapters.models import LanguageModel
 def draft_job(
     sharer: LanguageModel, prompt: list[int], max_tokens: int, layers: Sequence[int] = ()
 ) -> Job:
-    """Greedy, with the sharer's own repetition penalty, up to its tokenizer's EOS or pad."""
-    tokenizer = sharer.tokenizer.hf
+    """Greedy, with the sharer's own repetition penalty, up to any of its end tokens or its pad."""
     sampling = Sampling(
         max_tokens,
-        stop_ids=frozenset({tokenizer.eos_token_id, tokenizer.pad_token_id} - {None}),
+        stop_ids=sharer.end_ids | ({sharer.tokenizer.hf.pad_token_id} - {None}),
         repetition_penalty=sharer.generation.repetition_penalty or 1.0,
     )
     capture = Capture(list(layers), len(prompt), rope=False) if layers else None
@@ -45,7 +44,7 @@ async def collect(outputs: AsyncIterable[Output]) -> Message:
 
 
 async def collect_draft(sharer: LanguageModel, outputs: AsyncIterable[Output]) -> Message:
-    """A closing EOS is part of the draft; a closing pad is not."""
+    """A closing end token is part of the draft; a closing pad is not."""
     ids, kv = await collect(outputs)
     tokenizer = sharer.tokenizer.hf
     if ids and ids[-1] == tokenizer.pad_token_id != tokenizer.eos_token_id:

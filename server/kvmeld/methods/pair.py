@@ -47,6 +47,7 @@ class Pair:
     audit: AuditScores | None = None
     draft_limit: int = sys.maxsize  # the operator's
     speculator: LanguageModel | None = None  # for the sharer's drafts
+    folders: Sequence[Path] = ()  # where its adapters were read from
 
     @property
     def sharer(self) -> LanguageModel:
@@ -159,11 +160,14 @@ def _load_pair(
             raise InputError("several adapters must all be fusers without token alignment")
     sharers = [bridge.sharer] if bridge else [link.sharer for link in fusers]
     first = entry.adapters[0]
-    audit = None if adapters[1:] or first.alignment else read_scores(locate(first.path))
+    folders = [locate(item.path) for item in entry.adapters]
+    audit = None if adapters[1:] or first.alignment else read_scores(folders[0])
     if audit and (audit.sharer, audit.receiver) != (sharers[0].name, receiver.name):
         audit = None  # it was of other models
     parallel = entry.fusion == "parallel"
-    return Pair(entry.name, receiver, sharers, bridge, fusers, aligner, parallel, audit)
+    return Pair(
+        entry.name, receiver, sharers, bridge, fusers, aligner, parallel, audit, folders=folders
+    )
 
 
 def _aligner(

@@ -24,6 +24,7 @@ class Examples:
         self._recipe, self._plan = recipe, recipe.bridge
         self._sharer, self._receiver = sharer.tokenizer, receiver.tokenizer
         self._targets = Targets(sharer, receiver)
+        self._message_end = sharer.turn_end_id
         scrambles = any(stage.scramble for stage in recipe.stages.values())
         texts = (row.answers[0] for row in rows[:50_000] if scrambles)
         self._scramble = Scrambler(texts, self._sharer, recipe.seed)
@@ -55,7 +56,7 @@ class Examples:
         prompt = tuple(self._sharer.render(self._told(posed)).ids)
         if stage.objective == "reconstruction":
             payload = self._scramble(_payload(posed.row, stage), stage)
-            ids = [*self._sharer.encode(payload).ids, self._sharer.hf.eos_token_id]
+            ids = [*self._sharer.encode(payload).ids, self._message_end]
             return [Ask(prompt, tuple(ids[: stage.max_tokens]))]
         if self._plan.source == "prompt":
             return [Ask((), prompt)]

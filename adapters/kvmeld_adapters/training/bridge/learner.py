@@ -46,7 +46,7 @@ class BridgeLearner(ABC):
     @abstractmethod
     def _side_memories(self, batch: Sequence[Example]) -> list[SideMemory]: ...
 
-    def relax(self, progress: float | None, seed: int) -> None:
+    def relax(self, progress: float | None, seed: int) -> None:  # noqa: B027
         """A bridge's gates are the same in training and in use."""
 
     def losses(self, batch: Sequence[Example]) -> Tensor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kvmeld_adapters.chat import Messages, with_system
 from kvmeld_adapters.data.choices import find_choice
-from kvmeld_adapters.data.evidence import contains_answer
+from kvmeld_adapters.data.holders import contains_answer
 from kvmeld_adapters.data.row import LETTERS, Row
 from kvmeld_adapters.data.wording import Posed
 from kvmeld_adapters.messages import Ask

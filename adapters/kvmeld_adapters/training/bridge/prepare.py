@@ -143,7 +143,8 @@ class Prepared:
             + every * receiver_bytes * (1 + bool(self.bridge.config.wide)),
         )
         shards = [(part, [0]) for part in chunks(self.vocabulary(), 32)]
-        shards += [(part, self._layers) for part in chunks(asks, _SHARD_ROWS)]
+        by_length = sorted(asks, key=lambda ask: ask.max_tokens)  # so a shard's drafts end together
+        shards += [(part, self._layers) for part in chunks(by_length, _SHARD_ROWS)]
         own = shards[processes.process_index :: processes.num_processes]
 
         def size(part: Sequence[Ask], layers: list[int]) -> int:

@@ -1,7 +1,8 @@
 """What the frozen receiver computes with no message. It is computed once, and kept on disk."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ class ReceiverStates:
         self._setting, self._key = setting, (receiver.fingerprint, str(setting.dtype), keeps_kv)
         prompts = [receiver.tokenizer.render([{"role": "user", "content": c}]).ids for c in "a1"]
         # The template's opening, such as its default system message, begins most prompts.
-        self._opening: list[int] = list(commonprefix(prompts)) or prompts[0][:1]
+        self._opening = prompts[0][: max(sum(takewhile(bool, map(eq, *prompts))), 1)]
         ((self._opening_hidden, self._opening_kv, _),) = self._run([dense.Item(self._opening)])
 
     def get(self, batch: Sequence[Example]) -> list[States]:

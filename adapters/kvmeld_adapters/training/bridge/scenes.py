@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvmeld_adapters.chat import Messages
-from kvmeld_adapters.data.evidence import contains_answer, needed_evidence, split_sentences
+from kvmeld_adapters.data.holders import contains_answer, needed_evidence, split_sentences
 from kvmeld_adapters.data.row import Paragraph, Row
 from kvmeld_adapters.data.wording import Posed
 from kvmeld_adapters.training.bridge.phrasings import Frame, Phrasings

@@ -16,13 +16,14 @@ class Setup(NamedTuple):
 class Targets:
     def __init__(self, sharer: LanguageModel, receiver: LanguageModel) -> None:
         self._sharer, self._receiver = sharer.tokenizer, receiver.tokenizer
+        self._draft_ends, self._answer_end = sharer.end_ids, receiver.turn_end_id
         self._same_ids = can_share_ids(sharer, receiver)
 
     def ended(self, message: list[int]) -> bool:
-        return message[-1:] == [self._sharer.hf.eos_token_id]
+        return bool(message) and message[-1] in self._draft_ends
 
     def of_text(self, text: str, ends: bool) -> list[int]:
-        return self._receiver.encode(text).ids + [self._receiver.hf.eos_token_id] * ends
+        return self._receiver.encode(text).ids + [self._answer_end] * ends
 
     def of_draft(self, draft: list[int]) -> list[int]:
         """Only a draft that ended teaches the receiver to end."""
