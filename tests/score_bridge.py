@@ -83,7 +83,9 @@ class Scorer:
         rows = self.draw(split_test_rows(squad, seed=0), 400)
         bodies = [posed(row, "split") for row in rows]
         texts = self.ask("split", bodies, "receiver_only", "t2t")
-        theirs = [found(r, b["sharer_messages"][-1]["content"]) for r, b in zip(rows, bodies, strict=True)]
+        theirs = [
+            found(r, b["sharer_messages"][-1]["content"]) for r, b in zip(rows, bodies, strict=True)
+        ]
         report("The split test", rows, texts, found)
         report("  by F1", rows, texts, f1)
         report("  the sharer holds the answer", rows, texts, found, np.array(theirs))

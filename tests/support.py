@@ -26,12 +26,13 @@ from kvmeld_adapters.c2c import layer_maps
 from kvmeld_adapters.c2c.fuser import Fuser
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.config import BridgeConfig, FuserConfig
-from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.models import download_model, open_model, pick_device
 
 ROOT = Path(__file__).parent / "conformance"
 DEVICE = pick_device("auto")
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "max_tokens": 16}
+WIDE = {"sharer_layers": [0, 2], "receiver_layers": [1, 2, 3], "token_rank": 24}
+WIDE |= {"context_rank": 8, "prompt_readers": 2}
 
 run = asyncio.Runner().run  # one loop for all tests: a vLLM engine belongs to its own
 
@@ -218,11 +219,12 @@ def random_entry(folder, method, sharer, receiver, gate=1.0, **settings):
     """Save a random adapter for two models, and return the entry that serves it as its folder."""
     torch.manual_seed(0)
     layer_map = layer_maps.depth_normalised(receiver.shape.layers, sharer.shape.layers)
-    common = {"sharer": sharer.spec, "receiver": receiver.spec, "layer_map": layer_map} | settings
+    common = {"sharer": sharer.spec, "receiver": receiver.spec}
+    common |= ({} if "wide" in settings else {"layer_map": layer_map}) | settings
     if method == "c2c":
         adapter = Fuser(FuserConfig(hidden_dim=16, intermediate_dim=24, **common))
     else:
-        adapter = PaperBridge(BridgeConfig(max_draft_tokens=20, **common))
+        adapter = native.make_bridge(BridgeConfig(max_draft_tokens=20, **common))
         for weight in adapter.parameters():
             weight.data.normal_(std=sharer.shape.width**-0.5)
     adapter.gate_logit.data.fill_(gate)

@@ -7,22 +7,25 @@ import pytest
 import torch
 
 from kvmeld.audit import cases
-from kvmeld.audit.backend import Answer
+from kvmeld.audit.backend import Answer, Served
 from kvmeld.audit.conditions import Conditions
 from kvmeld.audit.metrics import grade
 from kvmeld.audit.plan import CONDITIONS, AuditPlan
 from kvmeld.audit.routing import calibrate
+from kvmeld.audit.run import _examples
 from kvmeld.audit.studies.fusion import effective_rank
 from kvmeld.audit.summary import summarise
 from kvmeld.bench import plain_audit
+from kvmeld.events import RequestError
 from kvmeld.methods.drafts import make_messages
+from kvmeld.methods.service import Service
 from kvmeld_adapters.checkpoints import native
 from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.data.row import Row
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.yaml_files import RECIPES, load_settings
-from support import kvmeld, make_service, model, random_entry, write_rows
-from trainer import WORDS
+from support import WIDE, kvmeld, make_service, model, random_entry, write_rows
+from trainer import FUSER, WORDS, make_rows
 
 HTML = "<script>alert(1)</script> [bold] $\\frac$ {x}"
 
@@ -98,6 +101,82 @@ def test_it_finds_a_pairing_gain_and_writes_the_card(audit):
     assert service.pairs["m"].audit.route_threshold == report["route"]["threshold"]
 
 
+def test_scores_are_dropped_with_the_weights_that_they_were_of(audit):
+    audit.adapter("draft_kv")
+    audit(questions(3), "--write-card")
+    entry = {"name": "m", "adapters": [{"path": str(audit.folder / "adapter")}]}
+    assert make_service([entry]).pairs["m"].audit
+    random_entry(audit.folder / "other", "draft_kv", model("qwen2"), model("qwen3"), gate=0.5)
+    weights = "adapter_model.safetensors"
+    (audit.folder / "other" / weights).replace(audit.folder / "adapter" / weights)
+    assert make_service([entry]).pairs["m"].audit is None
+
+
+def test_it_reports_copying_and_adds_the_split_test(audit, monkeypatch):
+    audit.adapter("draft_kv", wide=WIDE)
+    rows = [
+        {"question": f"Which is {n}?", "answer": f"zq{n}", "context": f"It is zq{n}. An old bank."}
+        for n in range(20)
+    ]
+    answer = Served.answer
+
+    def copy_or_read(self, requests):
+        """The pair repeats its draft, and the receiver alone repeats its prompt."""
+        answers = answer(self, requests)
+        for index, (request, control) in enumerate(requests):
+            if request.method == "draft_kv":
+                text = self.pair.sharer.tokenizer.decode(control.draft.ids)
+                answers[index] = answers[index]._replace(text=text)
+            elif request.method == "receiver_only":
+                answers[index] = answers[index]._replace(text=request.messages[-1].content)
+        return answers
+
+    monkeypatch.setattr(Served, "answer", copy_or_read)
+    report = audit(rows, "--write-card")
+    whole, split = report["datasets"]
+    assert whole["equal_to_draft"] == 100 and "by_holder" not in whole
+    assert "100% of its answers are the draft" in report["verdict"]
+    assert report["verdict"].endswith("On the split test, the pair does not beat both models.")
+    alone = {who: part["scores"]["receiver_only"] for who, part in split["by_holder"].items()}
+    assert split["name"].endswith("split test") and alone == {"sharer": 0, "receiver": 100}
+    assert "the answer is held by | sharer |" in (audit.folder / "adapter/README.md").read_text()
+    assert "Answer held by receiver" in (audit.folder / "out/report.html").read_text()
+
+
+def test_a_draft_that_overflows_as_text_is_counted_and_not_scored(audit, monkeypatch):
+    audit.adapter("draft_kv")
+    rows, answer = audit.labelled_by("t2t", 6), Service.answer
+
+    async def overflowing(self, request, *rest):
+        if request.method == "t2t" and request.messages[0].content[0] in "01":
+            raise RequestError("too long", "messages", "context_length_exceeded")
+        await answer(self, request, *rest)
+
+    monkeypatch.setattr(Service, "answer", overflowing)
+    (dataset,) = audit(rows)["datasets"]
+    assert (dataset["t2t_overflows"], dataset["scores"]["t2t"]) == (2, 100)
+    assert "Too long as text" in audit.result.stdout
+
+
+def test_rows_that_the_adapter_was_trained_on_are_skipped(audit, train):
+    stage = FUSER["stages"]["only"] | {"updates": 1, "rows": 99, "held_out": 0}
+    train("made", FUSER | {"stages": {"only": stage | {"kinds": {"choice": 1}}}})
+    kvmeld("convert", audit.folder / "made", audit.folder / "adapter")
+    taught = [row | {"question": row["question"].upper()} for row in make_rows()[70:75]]
+    (dataset,) = audit(taught + questions(3))["datasets"]
+    assert (dataset["rows"], dataset["passed_over"]["trained_on"]) == (3, 5)
+    with pytest.raises(InputError, match="trained on every row"):
+        audit(taught, out="again")
+
+
+def test_a_block_that_was_cut_short_is_run_again(audit):
+    audit.adapter("draft_kv")
+    before = audit(questions(3))["datasets"][0]
+    (block,) = (audit.folder / "out/rows").iterdir()
+    block.write_bytes(block.read_bytes()[:99])
+    assert audit(questions(3))["datasets"][0]["gold_loss"] == pytest.approx(before["gold_loss"])
+
+
 def test_it_finds_none_for_an_adapter_that_ignores_its_sharer(audit):
     audit.adapter("c2c", change=ignore_the_sharer)
     report = audit(audit.labelled_by("matched"), "--fail-under=1")
@@ -116,6 +195,7 @@ def test_it_calls_a_harmful_adapter_harmful(audit):
     ("method", "sharer", "settings"),
     [
         ("draft_kv", "qwen2", {"paced_layers": [1]}),
+        ("draft_kv", "llama", {"wide": WIDE}),
         ("draft_kv", "llama", {"source": "prompt"}),
         ("c2c", "qwen2", {}),
         ("c2c", "llama", {"alignment": "longest"}),
@@ -158,7 +238,11 @@ def test_one_row_repeats_overlong_rows_and_markup(audit):
         [row, row, row | {"answer": 1}, row | {"question": "x " * 99999}], out="<b>[red]"
     )
     (dataset,) = report["datasets"]
-    assert dataset["rows"] == 1 and dataset["passed_over"] == {"repeated": 2, "too_long": 1}
+    assert dataset["rows"] == 1 and dataset["passed_over"] == {
+        "repeated": 2,
+        "too_long": 1,
+        "trained_on": 0,
+    }
     assert dataset["pairing_gain"] is dataset["scores"]["deranged"] is None
     assert report["verdict"].startswith("Too few rows")
     page = (audit.folder / "<b>[red]/report.html").read_text()
@@ -254,7 +338,30 @@ def test_intervals_are_paired_and_tallies_count_both_ways():
     assert summary["performance_gap_recovered"]["value"] == pytest.approx(100 * 10 / 17)
     tallies = {"corrected": 3, "sharer_wrong": 43, "lost": 10, "sharer_right": 57}
     assert summary["against_sharer"]["matched"] == tallies
-    assert summary["verdict"].endswith("and cheaper.")
+    assert summary["verdict"].endswith("whether the pair or the sharer alone is better.")
+
+
+@pytest.mark.parametrize(
+    ("matched", "deranged", "alone", "sharer", "words"),
+    [
+        (5, 2, 0, 5, "cannot tell whether the gain depends on the sharer"),
+        (5, 5, 0, 5, "another row's message does as well"),
+        (5, 3, 3, 5, "cannot tell whether the adapter or the message helps"),
+        (5, 5, 5, 5, "no measurable gain"),
+        (5, 0, 0, 5, "the sharer alone is as good, and cheaper"),
+        (5, 0, 0, 10, "the sharer alone is better, and cheaper"),
+    ],
+)
+def test_a_wide_interval_is_not_taken_for_no_effect(matched, deranged, alone, sharer, words):
+    right = {"matched": matched, "deranged": deranged, "receiver_only": alone}
+    scores = {k: [1] * n + [0] * (10 - n) for k, n in (right | {"sharer_only": sharer}).items()}
+    assert words in summarise(results(**scores), 0)["verdict"]
+
+
+def test_an_example_of_the_message_at_work_is_one_that_the_receiver_got_wrong():
+    rows = results(matched=[1, 1], deranged=[0, 0], receiver_only=[1, 0], sharer_only=[1, 1])
+    (example,) = _examples(rows)
+    assert example == {"title": "Right only with its own message"} | rows[1]
 
 
 def test_the_route_threshold_escalates_only_where_that_helps():

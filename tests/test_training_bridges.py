@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvmeld.methods.drafts import make_messages
+from kvmeld.methods.drafts import draft_job, make_messages
 from kvmeld_adapters.checkpoints.load import load_adapter
 from kvmeld_adapters.config import BridgeConfig
 from kvmeld_adapters.draft_kv.paper import PaperBridge
@@ -199,6 +199,17 @@ def test_pacing_teaches_only_the_paced_layers(train):
     assert torch.equal(before.weight, after.weight)
     assert (before.gate_logit != after.gate_logit).any(1).tolist() == before.is_paced
     assert train.losses("after", "last")[0] < train.losses("before", "first")[0]
+
+
+def test_drafts_and_targets_end_with_the_token_that_the_template_writes(train, learners):
+    gemma = model("gemma3")
+    end = gemma.tokenizer.hf.convert_tokens_to_ids("<end_of_turn>")
+    assert end != gemma.tokenizer.hf.eos_token_id
+    assert {end, gemma.tokenizer.hf.eos_token_id} <= draft_job(gemma, [1], 9).sampling.stop_ids
+    recipe = {"stages": {"first": BRIDGE["stages"]["first"] | {"updates": 0}}}
+    train("new", recipe, sharers=["gemma3"], receivers=["gemma3"])
+    examples = learners[0].pools["first"].taught
+    assert {e.target[-1] for e in examples} == {e.message.forced[-1] for e in examples} == {end}
 
 
 def test_a_draft_is_taught_in_its_own_tokens(train, learners):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -31,10 +32,8 @@ def test_every_bundled_recipe_runs_when_cut_down(train, name):
     recipe = load_recipe(name, MODELS | {"data": "x"})
     small = {"rows": 6, "updates": 5, "batch_size": 2, "held_out": 1, "min_tokens": 0}
     small |= {"max_draft_tokens": 4, "whole": False, "max_prompt_tokens": 300}
-    changes = {
-        f"stages__{s}__{k}": v for s in recipe.stages if s != "pacing" for k, v in small.items()
-    }
-    changes |= {"stages__pacing__updates": 2} if "pacing" in recipe.stages else {}
+    changes = {f"stages__{s}__{k}": v for s in recipe.stages for k, v in small.items()}
+    assert not recipe.bridge.paced
     changes |= {"fuser__hidden_dim": 8, "fuser__intermediate_dim": 8, "overfit_check": "null"}
     train("new", name, sharers=["qwen2"], bridge__layers=2, **changes)
     card = (train.folder / "new/README.md").read_text()
@@ -63,7 +62,7 @@ def test_held_out_and_excluded_rows_are_never_taught(tmp_path):
     data, exclude = (
         str(write_rows(tmp_path / f"{n}.jsonl", r)) for n, r in enumerate((rows * 2, banned))
     )
-    greedy = [f"stages.{name}.rows=999" for name in ("reconstruction", "follow", "task")]
+    greedy = [f"stages.{name}.rows=999" for name in ("reconstruction", "collaboration")]
     recipe = load_recipe("quick", MODELS | {"data": data, "exclude": exclude}, greedy)
     hands = Deck(recipe).deal(lambda stage, posed: None).values()
     taught, held = ({repr(p.row) for hand in hands for p in hand[part]} for part in (0, 1))
@@ -74,12 +73,13 @@ def test_held_out_and_excluded_rows_are_never_taught(tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ("stages.task.guards=0", "stages.task.guards: Extra inputs"),
+        ("stages.collaboration.guards=0", "stages.collaboration.guards: Extra inputs"),
         ("seed", "name=value"),
         ("sharer=[a, b]", "latent_width"),
         ("wording={chat: [{prompt: '{question.__class__}'}]}", "is not one of question"),
         ("wording=nope", "not a file or one of the wordings"),
-        ("stages.task.learning_rate=.nan", "finite"),
+        ("stages.collaboration.learning_rate=.nan", "finite"),
+        ("bridge.paced=2", "set bridge.wide to null"),
     ],
 )
 def test_a_bad_recipe_is_explained(change, reason):
@@ -97,6 +97,31 @@ def test_an_output_is_replaced_only_when_asked_and_only_if_it_is_an_adapter(trai
     (train.folder / "new/notes.txt").touch()
     with pytest.raises(InputError, match=r"notes\.txt"):
         train("new", FUSER, "--overwrite")
+
+
+@pytest.mark.parametrize("config", [None, '{"peft_type": "LORA"}'])
+def test_overwrite_spares_a_folder_that_only_looks_like_an_adapter(train, config):
+    (train.folder / "mine/tensorboard").mkdir(parents=True)
+    (train.folder / "mine/README.md").write_text("My notes")
+    if config:
+        (train.folder / "mine/adapter_config.json").write_text(config)
+    with pytest.raises(InputError, match="holds no kvmeld adapter"):
+        train("mine", FUSER, "--overwrite")
+    assert (train.folder / "mine/README.md").read_text() == "My notes"
+
+
+def test_what_a_kill_during_the_save_leaves_is_gone_after_the_next(train, monkeypatch):
+    def killed(*_):  # a copy of the moment is all that a kill would leave
+        shutil.copytree(train.folder, train.folder / "moment", ignore=lambda *_: ["moment"])
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("kvmeld_adapters.training.train.plot", killed)
+        train("new", FUSER)
+    shutil.copytree(train.folder / "moment", train.folder, dirs_exist_ok=True)
+    shutil.rmtree(train.folder / "moment")
+    train("new", FUSER)
+    assert {p.name for p in train.folder.iterdir() if p.is_dir()} == {"cache", "new"}
 
 
 @on_a_cpu

@@ -1,6 +1,6 @@
 """The differentiable forward pass: whole sequences, with what an engine's job can bring along."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -37,6 +37,11 @@ class Item(NamedTuple):
     def start(self) -> int:
         return 0 if self.resume is None else self.resume.shape[2]
 
+    @property
+    def length(self) -> int:
+        """How many of its tokens are computed."""
+        return len(self.ids) - self.start
+
 
 class Result(NamedTuple):
     logits: Tensor  # [kept tokens, vocabulary]
@@ -50,16 +55,22 @@ def forward(
     observe: Observer | None = None,
 ) -> Result:
     layers = range(len(decoder.layers)) if layers is None else layers
-    batch = Batch(decoder, items)
+    batches = [Batch(decoder, run) for run in _runs(items)]
+    batch, lengths = batches[0], [length for each in batches for length in each.lengths]
+    sizes = [sum(each.lengths) for each in batches]
     given = [item.hidden for item in items if item.hidden is not None]
     last: Tensor | None = torch.cat(given).to(decoder.device)[None] if given else None
 
     def run_layer(index: int, hidden: Tensor, rope: Rope) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-            out = batch.attend(index, q, k, v, options["scaling"])
+            parts = list(zip(batches, q.split(sizes), k.split(sizes), v.split(sizes), strict=True))
+            out = torch.cat([b.attend(index, *qkv, options["scaling"]) for b, *qkv in parts])
             if observe and (added := observe(index, q, k, v, rope)) is not None:
                 out = out + added
-            return out + batch.read_side(index, q, rope) if index in batch.side_layers else out
+            if index not in batch.side_layers:
+                return out
+            queries = zip(batches, unrotate(q, rope).split(sizes), strict=True)
+            return out + torch.cat([b.read_side(index, own) for b, own in queries])
 
         nonlocal last
         last = hidden if last is None else last
@@ -67,12 +78,22 @@ def forward(
             last = call_layer(decoder.layers[index], last, rope, attend)
         return last
 
-    ends = zip(items, accumulate(batch.lengths), strict=True)
+    ends = zip(items, accumulate(lengths), strict=True)
     keep = batch.tensor([i for item, end in ends for i in range(end - item.keep, end)])
     ids = batch.tensor([token for item in items for token in item.ids[item.start :]])
-    logits = decoder.forward(ids, batch.positions, keep, run_layer)
+    logits = decoder.forward(ids, torch.cat([b.positions for b in batches]), keep, run_layer)
     assert last is not None
-    return Result(logits, list(last[0].split(batch.lengths)))
+    return Result(logits, list(last[0].split(lengths)))
+
+
+def _runs(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    """Consecutive items that attend together. One that is far longer would waste their padding."""
+    first = 0
+    for index, item in enumerate(items):
+        if item.length > 3 * items[first].length + 8:
+            yield items[first:index]
+            first = index
+    yield items[first:]
 
 
 def capture(
@@ -86,7 +107,7 @@ def capture(
             found.append(torch.stack([k if rope else unrotate(k, turn), v]))
 
     forward(decoder, items, range(max(layers) + 1), observe)
-    return list(torch.stack(found).split([len(item.ids) - item.start for item in items], dim=2))
+    return list(torch.stack(found).split([item.length for item in items], dim=2))
 
 
 class Batch:
@@ -94,7 +115,7 @@ class Batch:
 
     def __init__(self, decoder: Decoder, items: Sequence[Item]) -> None:
         self.decoder, self.items = decoder, items
-        self.lengths = [len(item.ids) - item.start for item in items]
+        self.lengths = [item.length for item in items]
         every = [self.tensor(item.positions or range(len(item.ids))) for item in items]
         own = [positions[item.start :] for item, positions in zip(items, every, strict=True)]
         self.positions = torch.cat(own)
@@ -123,7 +144,8 @@ class Batch:
             k, v = (torch.cat(both, dim=1) for both in zip(past, (k, v), strict=True))
         return self._attention(q, k, v, self._mask(self.decoder.windows[layer]), scale)
 
-    def read_side(self, layer: int, q: Tensor, rope: Rope) -> Tensor:
+    def read_side(self, layer: int, q: Tensor) -> Tensor:
+        """`q` is without RoPE."""
         keys, values = self._memory[self.side_layers.index(layer)].to(q.dtype)
         spans = [
             side.pace.spans(layer, range(item.start, len(item.ids)), side.kv.shape[2])
@@ -137,7 +159,7 @@ class Batch:
         sizes = self.tensor([side.kv.shape[2] for side in self._sides])
         mask = self.tensor(range(keys.shape[1])) < sizes[:, None, None, None]
         keys = self.decoder.norm_keys(layer, keys)
-        return self._attention(unrotate(q, rope), keys, values, mask, None) * reads
+        return self._attention(q, keys, values, mask, None) * reads
 
     def _padded(self, x: Tensor) -> Tensor:
         blank = x.new_zeros(len(self.lengths), max(self.lengths), *x.shape[1:])

@@ -11,6 +11,7 @@ licences:
   squad: SQuAD 1.1 (Rajpurkar et al., 2016), CC BY-SA 4.0
   hotpotqa: HotpotQA (Yang et al., 2018), CC BY-SA 4.0
 max_prompt_tokens: 168
+micro_batch_tokens: 8192
 bridge:
   wide: {}
   max_draft_tokens: 192

@@ -88,7 +88,8 @@ class Steps:
         """This process's share, in micro-batches of similar lengths."""
         ordered = sorted(examples, key=lambda e: len(e.ids))
         own = ordered[self._processes.process_index :: self._processes.num_processes]
-        return micro_batches(own, self._tokens)
+        parts = micro_batches(own, self._tokens)
+        return (sorted(part, key=lambda e: len(e.target)) for part in parts)
 
 
 def micro_batches(examples: Sequence[Example], tokens: int) -> Iterator[list[Example]]:

@@ -17,7 +17,7 @@ from kvmeld_adapters.models import LanguageModel
 from kvmeld_kernels import dense
 from kvmeld_kernels.hook import Decoder
 from kvmeld_kernels.linear import freeze_linears
-from kvmeld_kernels.rope import Rope
+from kvmeld_kernels.rope import Rope, unrotate
 from kvmeld_kernels.side import SideMemory
 
 
@@ -98,10 +98,8 @@ class AdapterOnly:
             if layer not in self._bridge.receiver_layers:
                 return None
             half = len(q) // 2
-            reads = [
-                r.read_side(layer, q[:half], (rope[0][:, :half], rope[1][:, :half]))
-                for r in readers
-            ]
+            queries = unrotate(q, rope)[:half]
+            reads = [reader.read_side(layer, queries) for reader in readers]
             mean = torch.stack(reads).float().mean(0).to(q.dtype)
             return torch.cat([torch.zeros_like(mean), mean])
 
