@@ -47,37 +47,45 @@ class CallReader:
 
     def __init__(self, model: LanguageModel, request: ChatRequest) -> None:
         self._names = {tool.function.name for tool in request.offered_tools}
-        self._parser, self._unread = None, ""
+        self._parser = None
         if not request.forced_tools:  # else the whole answer is one call, as JSON
             self._parser = ResponseParser(_response_template(model), prefix="")
-        self._given_up = False
+        self._text, self._settled = "", 0  # text before that index has been returned or called
+        self._in_call = self._given_up = False
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
-        """A character at a time, so that `_unread` holds nothing past the end of a call."""
+        """A character at a time, so that a broken call cannot take a good one with it."""
         parts = [self._push(character, False) for character in text] + [self._push("", last)]
         return "".join(part for part, _ in parts), [call for _, calls in parts for call in calls]
 
     def _push(self, text: str, last: bool) -> tuple[str, list[Call]]:
-        self._unread += text
+        self._text += text
         try:
             if not self._given_up:
                 return self._read(text, last)
         except (ValueError, KeyError, TypeError, RecursionError):
             self._given_up = True
-        unread, self._unread = self._unread, ""
-        return unread, []
+        rest, self._settled = self._text[self._settled :], len(self._text)
+        return rest, []
 
     def _read(self, text: str, last: bool) -> tuple[str, list[Call]]:
         if self._parser is None:
-            return "", [self._call(json.loads(self._unread))] if last else []
+            return "", [self._call(json.loads(self._text))] if last else []
+        before = self._parser._pos  # its events do not say how much text it is holding back
         events = self._parser.feed(text) + (self._parser.finalize()[1] if last else [])
         content, calls = "", []
         for event in events:
-            if event["field"] != "tool_calls" and event["type"] == "region_chunk":
-                content += event["text"]
-            elif event["field"] == "tool_calls" and event["type"] == "region_close":
+            if event["field"] != "tool_calls":
+                content += event["text"] if event["type"] == "region_chunk" else ""
+            elif event["type"] == "region_close":
+                self._in_call = False
                 calls.append(self._call(event["value"]))
-        self._unread = "" if calls else self._unread.removeprefix(content)
+            else:
+                self._in_call = True
+        if not self._in_call:
+            self._settled = self._parser._pos
+        elif content or calls:
+            self._settled = before + len(content)
         return content, calls
 
     def _call(self, value: Any) -> Call:
