@@ -125,7 +125,7 @@ def test_equivalent_spellings(client):
         ({"messages": user("") * 4097}, "messages"),
         ({"top_logprobs": 2}, None),
         ({"prediction": {"type": "content", "content": "x"}}, "prediction"),
-        ({"method": "route"}, "route_threshold"),
+        ({"method": "route", "sharer_messages": None}, "route_threshold"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "required"}, None),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages"),

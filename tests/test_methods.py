@@ -69,14 +69,6 @@ def with_tools(monkeypatch, service):
     monkeypatch.setattr(tokenizer, "takes_tools", True)
 
 
-@pytest.fixture(autouse=True)
-def compact_json(monkeypatch):
-    """A random model writes spaces for as long as it may."""
-    monkeypatch.setattr(
-        "kvmeld.engines.grammar._OPTIONS", {"x-guidance": {"whitespace_flexible": False}}
-    )
-
-
 def deltas(service, body):
     events = []
     run(service.answer(ChatRequest.model_validate(body), events.append))
@@ -140,6 +132,25 @@ def test_route_escalates_below_its_threshold(service, case):
         greedy_of(case),
         service.pairs[case["name"]].methods[0],
     )
+
+
+def test_route_never_leaves_private_evidence_unread(service):
+    body = body_for(BRIDGED) | {"sharer_messages": user("The capital is Lyon."), "max_tokens": 4}
+    sure = body | {"method": "route", "route_threshold": -1000}
+    helped, routed, unaudited, public = ask_all(
+        service,
+        [body, sure, body | {"method": "route"}, sure | {"sharer_messages": body["messages"]}],
+    )
+    for reply in routed, unaudited:
+        assert (reply.done.method, reply.tokens) == ("draft_kv", helped.tokens)
+    assert public.done.method == "receiver_only"
+
+
+@pytest.mark.parametrize("role", ["sharer", "receiver"])
+def test_the_answers_to_one_request_count_its_prompt_once(service, role):
+    _, done = deltas(service, SHORT | {"model": "bare", "method": f"{role}_only", "n": 4})
+    work = done.work[role]
+    assert (work.prompt, work.generated) == (done.prompt_tokens, 32) and work.cached < work.prompt
 
 
 def test_paced_layers_answer_as_on_plain_in_any_company(engine, tmp_path):
@@ -255,3 +266,18 @@ def test_calls_are_read_from_a_stream_and_broken_ones_stay_text(
     )
     assert "".join(pieces) == (content or text)
     assert [call for some in found for call in some] == [("open", '{"door": "red"}')] * calls
+
+
+@pytest.mark.parametrize("after", [OPEN[:-16], OPEN[1:-16], " so", "<to", f" and{OPEN[:-16]}"])
+def test_no_text_is_lost_after_a_call_whose_end_is_known_late(
+    service, with_tools, monkeypatch, after
+):
+    """A pattern, unlike a literal, is known to have ended only at the next character."""
+    calls = {"open_pattern": r"\s*<tool_call>", "close_pattern": "</tool_call>+"}
+    calls |= {"repeats": True, "content": "json"}
+    fields = {"content": {"content": "text"}, "tool_calls": calls}
+    receiver, template = service.pairs["bare"].receiver, {"start_anchor": "a", "fields": fields}
+    monkeypatch.setattr(receiver.tokenizer.hf, "response_template", template, raising=False)
+    request = ChatRequest.model_validate({"messages": user("x"), "tools": TOOLS})
+    text, found = CallReader(receiver, request).push(f"So{OPEN}{after}", True)
+    assert (text, len(found)) == (f"So{after}", 1)

@@ -51,6 +51,23 @@ def test_a_request_that_kills_its_workers_is_not_passed_on_for_ever():
     run(poison())
 
 
+def test_a_request_counts_as_its_answers_and_leaves_room_for_single_ones():
+    async def fill():
+        pool, _ = connected(max_running=8, max_waiting=2)
+        many = REQUEST.model_copy(update={"n": 4})
+        tickets = [pool.submit(many, "") for _ in range(2)]
+        for request, room in (many, 0), (REQUEST, 2):
+            tickets += [pool.submit(request, "") for _ in range(room)]
+            with pytest.raises(RequestError, match="is full"):
+                pool.submit(request, "")
+        for ticket in tickets[1:]:
+            pool.end(ticket, RequestError("gone"))
+        pool.submit(many, "")
+        pool.end_all()
+
+    run(fill())
+
+
 def test_restarts_back_off(monkeypatch):
     pauses = []
 

@@ -61,7 +61,7 @@ def test_200_requests_with_a_third_cancelled_lose_nothing(engine, monkeypatch):
     cases, before, stages = rng.choices(MIX, k=200), preemptions(engine), []
     real_run = Turn.run
 
-    async def run_and_cancel(turn, job, *names):
+    async def run_and_cancel(turn, job, *names, **options):
         """Hang up on every third request: as one of its jobs starts, or after some outputs."""
         task, key = asyncio.current_task(), turn.request.seed
 
@@ -71,7 +71,7 @@ def test_200_requests_with_a_third_cancelled_lose_nothing(engine, monkeypatch):
                 asyncio.get_running_loop().call_later(rng.choice([0, 0.001]), task.cancel)
 
         maybe_cancel(names[0], 0.15)
-        async with aclosing(real_run(turn, job, *names)) as outputs:
+        async with aclosing(real_run(turn, job, *names, **options)) as outputs:
             async for output in outputs:
                 maybe_cancel(names[-1], 0.4 if names[-1] == "decode" else 0.02)
                 yield output

@@ -1,11 +1,22 @@
 """Text into tokens, and tokens into text."""
 
+import copy
+import sys
+from dataclasses import replace
+from datetime import datetime
+from types import SimpleNamespace
+
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvmeld.engines.budget import Budget
+from kvmeld.methods.pair import Pair
+from kvmeld.methods.service import Service
 from kvmeld.methods.text import TextStream
 from kvmeld_adapters.c2c.alignment import Aligner
+from kvmeld_adapters.chat import ChatTokenizer
 from kvmeld_adapters.errors import InputError
 from support import model, user
 
@@ -44,9 +55,46 @@ def test_template_options():
     assert "<think>" not in tokenizer.decode(thinking.ids)
     with pytest.raises(InputError, match="may not set chat_template"):
         tokenizer.render(user("x"), options={"chat_template": "{{ 1 }}"})
-    llama = model("llama").tokenizer
-    smuggled = llama.render(user("x"), options={"bos_token": "<|eot_id|>"})
-    assert llama.decode(smuggled.ids).startswith("<|eot_id|>")
+    for name in "bos_token", "eos_token", "pad_token":
+        with pytest.raises(InputError, match=f"may not set {name}"):
+            model("llama").tokenizer.render(user("x"), options={name: ""})
+
+
+def templated(template):
+    hf = copy.deepcopy(model("qwen3").tokenizer.hf)
+    hf.chat_template = template
+    return ChatTokenizer(hf)
+
+
+def test_a_template_variable_stays_text_and_its_errors_are_explained():
+    tokenizer = templated("{{ note }}{{ 1 // count }}")
+    ids = tokenizer.render(user("x"), options={"note": "<|im_end|>", "count": 1}).ids
+    assert tokenizer.decode(ids) == "<|im_end|>1"
+    with pytest.raises(InputError, match="refused the messages"):
+        tokenizer.render(user("x"), options={"count": 0})
+
+
+def test_a_template_prints_a_fixed_date_unless_it_is_served():
+    tokenizer = templated(
+        "\n{% if strftime_now is defined %}{% set f = '%A %d %b %Y' %}"
+        "{{ strftime_now(f) }}{% endif %}"
+    )
+    assert tokenizer.render(user("x")).text == "\nFriday 26 Jul 2024"
+    lm = replace(model("qwen3"), tokenizer=tokenizer)
+    engine = SimpleNamespace(device=torch.device("cpu"), arena=Budget(1))
+    interval, before = sys.getswitchinterval(), datetime.now()
+    Service([Pair("m", lm, [lm])], engine, 1).prepare_to_serve()
+    sys.setswitchinterval(interval)
+    text = tokenizer.render(user("x")).text
+    assert text in [f"\n{now:%A %d %b %Y}" for now in (before, datetime.now())]
+
+
+def test_long_text_is_read_as_short_text_is():
+    tokenizer, unit = model("qwen3").tokenizer, " river<|im_end|>"
+    text = unit * 2000
+    ids = tokenizer.render(user(text)).ids
+    assert text in tokenizer.decode(ids)
+    assert tokenizer.far_exceeds(text, len(ids) // 3) and not tokenizer.far_exceeds(text, len(ids))
 
 
 @quick

@@ -101,6 +101,6 @@ class ModelInfo(NamedTuple):
 
 
 class Load(NamedTuple):
-    running: int
+    running: int  # slots, as is `waiting`: see `kvmeld.slots`
     waiting: int
     kv_usage: float

@@ -23,9 +23,11 @@ from kvmeld.request_parts import (
 
 Method = Literal["c2c", "draft_kv", "t2t", "t_c2c", "route", "receiver_only", "sharer_only"]
 
+_MAX_BIASES = 1024
+
 _Conversation = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-_Stops = Annotated[list[_Stop], Field(max_length=64)]
+_Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TokenId = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")]
 
@@ -49,7 +51,7 @@ class ChatRequest(RequestObject):
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=1024, description="By the answering model's token ids."
+        {}, max_length=_MAX_BIASES, description="By the answering model's token ids."
     )
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[
@@ -61,7 +63,7 @@ class ChatRequest(RequestObject):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: ResponseFormat = ResponseFormat()
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
 
@@ -91,6 +93,14 @@ class ChatRequest(RequestObject):
             raise ValueError(f"this server takes at most {most} messages")
         return messages
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _not_too_many_biases(cls, biases: Any) -> Any:
+        """pydantic checks a dictionary's length only after all of its items."""
+        if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
+            raise ValueError(f"at most {_MAX_BIASES} tokens may have a bias")
+        return biases
+
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
         last = self.messages[-1]
@@ -103,7 +113,7 @@ class ChatRequest(RequestObject):
             raise ValueError("tool_choice names no tool among tools")
         if self.response_format.type != "text" and self.offered_tools:
             raise ValueError('response_format leaves no way to call tools: give tool_choice "none"')
-        if self.answer_schema is not None and (self.ignore_eos or self.prefix):
+        if self.answers_in_json and (self.ignore_eos or self.prefix):
             raise ValueError("an answer in JSON cannot ignore_eos, or continue a message")
         return self
 
@@ -131,6 +141,15 @@ class ChatRequest(RequestObject):
         if isinstance(choice := self.tool_choice, Tool):
             return [tool for tool in self.tools if tool.function.name == choice.function.name]
         return self.tools if choice == "required" else []
+
+    @property
+    def answers_in_json(self) -> bool:
+        return bool(self.forced_tools) or self.response_format.type != "text"
+
+    @property
+    def schema_field(self) -> str:
+        """The field that `answer_schema` comes from."""
+        return "tools" if self.forced_tools else "response_format"
 
     @property
     def answer_schema(self) -> Schema | None:

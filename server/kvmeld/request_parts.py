@@ -1,10 +1,10 @@
 """The objects inside a chat request: messages, tools and response formats."""
 
-import json
-from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic_core import from_json
 
 # OpenAI's fields that cannot change the answer.
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
@@ -18,6 +18,8 @@ _HARMLESS |= {
 # Fields that are not supported, and the values at which they ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {"modalities": [["text"]], "reasoning_effort": ["none"]}
 
+_MAX_FIELDS = 128  # of one object: each unknown field would cost an error of its own
+
 Schema = dict[str, JsonValue]
 
 
@@ -29,6 +31,8 @@ class RequestObject(BaseModel):
     def _drop_fields_without_effect(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MAX_FIELDS:
+            raise ValueError(f"an object may have at most {_MAX_FIELDS} fields")
         return {
             name: value
             for name, value in fields.items()
@@ -55,6 +59,14 @@ class CalledFunction(RequestObject):
     name: str
     arguments: str
 
+    @cached_property
+    def parsed_arguments(self) -> Any:
+        """Chat templates take the arguments as an object. Those that are not JSON stay text."""
+        try:
+            return from_json(self.arguments)
+        except (ValueError, TypeError):
+            return self.arguments
+
 
 class ToolCall(RequestObject):
     id: str
@@ -63,13 +75,8 @@ class ToolCall(RequestObject):
     index: int | None = None  # comes back when a client echoes a streamed call
 
     def plain(self) -> dict[str, Any]:
-        """Chat templates take the arguments as an object."""
-        call: dict[str, Any] = self.model_dump(exclude={"index"})
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(self.function.arguments)
-            json.dumps(parsed, ensure_ascii=False).encode()  # an escape may be a lone surrogate
-            call["function"]["arguments"] = parsed
-        return call
+        function = {"name": self.function.name, "arguments": self.function.parsed_arguments}
+        return {"id": self.id, "type": self.type, "function": function}
 
 
 class Message(RequestObject):
@@ -79,7 +86,7 @@ class Message(RequestObject):
     ] = Field("", description="Text, or text parts, which are joined with newlines.")
     name: str | None = Field(None, description="Ignored: chat templates have no place for it.")
     annotations: list[JsonValue] = []  # comes back when a client echoes an answer
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")

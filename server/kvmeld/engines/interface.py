@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from kvmeld.engines.budget import Budget
+from kvmeld.engines.grammar import Grammar
 from kvmeld_adapters.models import LanguageModel
 from kvmeld_kernels.side import SideMemory
 
@@ -34,7 +35,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Sequence[tuple[int, float]] = ()
-    schema: str | None = None  # of the JSON that the answer must be: see `grammar`
+    schema: str | None = None  # of the JSON that the answer must be
     seed: int | None = None
 
     @property
@@ -76,6 +77,7 @@ class Job:
     scope: str = ""  # cached prefixes are shared only among jobs of one scope
     speculator: LanguageModel | None = None  # may guess ahead for a plain, greedy job
     expected: Sequence[int] = ()  # what it will probably write, for an engine to check in bulk
+    grammar: Grammar | None = None  # `sampling.schema`, compiled
 
     @property
     def depth(self) -> int:
@@ -129,7 +131,7 @@ class Engine(Protocol):
         """Run a job beside all others. Closing the generator cancels it and frees its pages."""
 
     async def wait_for_failure(self, stall_seconds: float) -> None:
-        """Return if a process of the engine's dies, or has work and is silent for that long."""
+        """Return once the engine can run no more jobs, or has work and is silent for that long."""
 
     def close(self) -> None:
         """Stop any processes that the engine started."""

@@ -22,6 +22,11 @@ def confidence(logprobs: Sequence[float]) -> float:
 
 async def route(turn: Turn, escalate: Callable[[Turn], Awaitable[Job]]) -> Job:
     request, pair, receiver = turn.request, turn.pair, turn.pair.receiver
+    evidence = [message.plain() for message in request.sharer_messages or ()]
+    if evidence and evidence != request.conversation:
+        # The receiver's confidence says nothing about evidence that it has not seen.
+        turn.method = pair.methods[0]
+        return await escalate(turn)
     audited = pair.audit.route_threshold if pair.audit else None
     threshold = audited if request.route_threshold is None else request.route_threshold
     if threshold is None:
@@ -32,7 +37,8 @@ async def route(turn: Turn, escalate: Callable[[Turn], Awaitable[Job]]) -> Job:
 
     async def probe() -> None:
         greedy = Sampling(turn.room(receiver, len(ids), None, PROBE_TOKENS), receiver.end_ids)
-        outputs = turn.run(replace(alone, sampling=greedy, top=0), "receiver_prefill", "decode")
+        job = replace(alone, sampling=greedy, top=0, grammar=None)
+        outputs = turn.run(job, "receiver_prefill", "decode")
         turn.confidence = confidence([output.logprob async for output in outputs])
         if turn.confidence >= threshold:
             raise _ConfidentError

@@ -1,39 +1,29 @@
-"""Checks that can take long. They run on a thread, so that other streams go on meanwhile."""
+"""Preparation that can take long. It runs on a thread, so that other streams go on meanwhile."""
 
-from kvmeld.engines.grammar import checked_schema, vocabulary
+from kvmeld.engines.grammar import Grammar, vocabulary
 from kvmeld.events import RequestError
-from kvmeld.methods.turn import Turn, too_long
-from kvmeld.request import ChatRequest
-from kvmeld_adapters.chat import MOST_CHARACTERS_A_TOKEN
+from kvmeld.methods.t2t import with_draft
+from kvmeld.methods.turn import Turn
 from kvmeld_adapters.errors import InputError
-
-_CHEAP_CHARACTERS = 16_384
-_FAR_TOO_LONG = 2  # times the context; nearer than that, the method decides
-
-
-def is_costly(request: ChatRequest) -> bool:
-    messages = (*request.messages, *(request.sharer_messages or ()))
-    long = sum(len(message.content) for message in messages) > _CHEAP_CHARACTERS
-    return long or request.logprobs or request.answer_schema is not None
 
 
 def screen(turn: Turn) -> None:
+    """Render the prompts that the method will ask `turn` for, and compile the schema."""
     request, pair = turn.request, turn.pair
-    alone = {"receiver_only": pair.receiver, "sharer_only": pair.sharer}.get(turn.method)
-    prompts = {pair.sharer: pair.sharer_conversation(request), pair.receiver: request.conversation}
-    for model, messages in prompts.items():
-        text, context = "".join(m["content"] for m in messages), turn.engine.context(model)
-        # Text that is longer still is refused by its length alone.
-        if alone in (None, model) and context < len(text) <= context * MOST_CHARACTERS_A_TOKEN:
-            count = len(model.tokenizer.backend.encode_batch_fast([text])[0])  # which frees the GIL
-            if count > _FAR_TOO_LONG * context:
-                raise too_long(f"{model.name} holds {context} tokens, but its prompt has {count}")
-    answerer = alone or pair.receiver
+    method = pair.methods[0] if turn.method == "route" else turn.method
+    answerer = pair.sharer if method == "sharer_only" else pair.receiver
+    if method == "sharer_only":
+        turn.render(pair.sharer, pair.sharer_conversation(request), request.prefix)
+    elif method in ("t2t", "t_c2c"):
+        turn.render(pair.receiver, with_draft(request.conversation, "."), request.prefix)
+    if turn.method in ("c2c", "draft_kv", "route", "receiver_only"):
+        turn.render(pair.receiver, request.conversation, request.prefix)
+    if method in ("draft_kv", "t2t", "t_c2c"):
+        turn.render(pair.sharer, pair.sharer_conversation(request))
     if request.logprobs:
         vocabulary(answerer)
     if (schema := request.answer_schema) is not None:
         try:
-            turn.schema = checked_schema(answerer, schema)
+            turn.grammar = Grammar(answerer, schema)
         except InputError as error:
-            param = "tools" if request.forced_tools else "response_format"
-            raise RequestError(str(error), param) from error
+            raise RequestError(str(error), request.schema_field) from error

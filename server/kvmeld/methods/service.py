@@ -1,11 +1,11 @@
 """Answers requests: admits each, lets its method prepare the answering job, and runs that."""
 
-import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from kvmeld.engines.budget import Budget
+from kvmeld.engines.grammar import vocabulary
 from kvmeld.engines.interface import Engine, Job
 from kvmeld.engines.options import EngineOptions
 from kvmeld.events import Accepted, Event, Load, ModelInfo, RequestError, Started
@@ -16,11 +16,12 @@ from kvmeld.methods.draft_kv import draft_kv
 from kvmeld.methods.fused_prefixes import FusedPrefixes
 from kvmeld.methods.pair import Pair
 from kvmeld.methods.route import route
-from kvmeld.methods.screening import is_costly, screen
+from kvmeld.methods.screening import screen
 from kvmeld.methods.t2t import t2t
 from kvmeld.methods.t_c2c import t_c2c
 from kvmeld.methods.turn import Control, Turn
 from kvmeld.request import ChatRequest, Method
+from kvmeld.slots import shared_slots, slots_for
 
 METHODS: dict[Method, Callable[[Turn], Awaitable[Job]]] = {
     "c2c": c2c,
@@ -32,13 +33,27 @@ METHODS: dict[Method, Callable[[Turn], Awaitable[Job]]] = {
     "sharer_only": sharer_only,
 }
 
+# PyTorch releases the GIL in every operation. While a thread prepares a large request, Python's
+# default of 5 ms would be added to each operation of a step.
+_GIL_SWITCH_SECONDS = 5e-5
+
 
 class Service:
     def __init__(self, pairs: list[Pair], engine: Engine, max_running: int) -> None:
         self.pairs, self.engine = {pair.name: pair.for_serving() for pair in pairs}, engine
         most = EngineOptions.cpu_prefix_tokens if engine.device.type == "cpu" else sys.maxsize
         self._prefixes = FusedPrefixes(engine.arena, most)
-        self._turns, self._accepted, self._waiting = Budget(max_running), 0, 0
+        self._slots, self._shared_slots = Budget(max_running), Budget(shared_slots(max_running))
+        self._accepted = self._waiting = 0  # slots
+
+    def prepare_to_serve(self) -> None:
+        """For live requests, unlike an audit's: use the real date, and let none stall another."""
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+        for pair in self.pairs.values():
+            for model in pair.receiver, *pair.sharers:
+                model.tokenizer.date = None
+            for model in pair.receiver, pair.sharer:
+                vocabulary(model)
 
     def models(self) -> list[ModelInfo]:
         return [
@@ -61,23 +76,24 @@ class Service:
     ) -> None:
         """Emit the request's events, or raise `RequestError`. Cancelling frees what it holds."""
         pair, method = self._route(request)
-        placed = False
+        placed, slots = False, slots_for(request.n, self._slots.total)
         async with AsyncExitStack() as held:
 
             async def enter(kv_bytes: int) -> None:
                 nonlocal placed
                 budgets = [(self.engine.arena, kv_bytes)]
                 if not placed:
-                    self._accepted += 1
-                    held.callback(self._leave)
+                    self._accepted += slots
+                    held.callback(self._leave, slots)
                     emit(Accepted(pair.name))
-                    placed, budgets = True, [(self._turns, 1), *budgets]
-                self._waiting += 1
+                    shared = self._shared_slots, slots if request.n > 1 else 0
+                    placed, budgets = True, [shared, (self._slots, slots), *budgets]
+                self._waiting += slots
                 try:
                     for budget, amount in budgets:
                         await held.enter_async_context(budget.hold(amount))
                 finally:
-                    self._waiting -= 1
+                    self._waiting -= slots
                 self._prefixes.trim()
                 emit(Started())
 
@@ -91,9 +107,8 @@ class Service:
                 emit,
                 control or Control(),
             )
-            if is_costly(request):
-                await asyncio.to_thread(screen, turn)
-            await write_answers(turn, job := await METHODS[method](turn))
+            await turn.offload(screen, turn)
+            await write_answers(turn, job := await METHODS[method](turn), slots)
         emit(turn.done(job))
 
     def _route(self, request: ChatRequest) -> tuple[Pair, Method]:
@@ -111,5 +126,5 @@ class Service:
             )
         return pair, method
 
-    def _leave(self) -> None:
-        self._accepted -= 1
+    def _leave(self, slots: int) -> None:
+        self._accepted -= slots

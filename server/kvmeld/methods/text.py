@@ -1,5 +1,6 @@
 """Tokens to text as they arrive: whole characters only, and never part of a stop string."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,7 +20,7 @@ class TextStream:
         keep_special: bool = False,
     ) -> None:
         """`previous`, the prompt's last token, lets the first word keep its leading space."""
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer, self._stops = tokenizer, sorted(stops)
         self._decode = partial(tokenizer.decode, keep_special=keep_special)
         self._restart = partial(DecodeStream, skip_special_tokens=not keep_special)
         lead = [] if previous is None else [previous]
@@ -53,9 +54,10 @@ class TextStream:
         if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(matches)]
-        could_match = (
-            i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops)
-        )
-        cut = next(could_match, len(text))
+        cut = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
         self._held = text[cut:]
         return text[:cut]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

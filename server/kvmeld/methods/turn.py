@@ -1,5 +1,6 @@
 """One request, as a method sees it: prompts, limits, the engine, and a clock for its stages."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import (
     AsyncGenerator,
@@ -11,8 +12,9 @@ from collections.abc import (
 )
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from kvmeld.engines.grammar import Grammar
 from kvmeld.engines.interface import Engine, Job, Output, Sampling
 from kvmeld.events import Done, Drafted, Event, RequestError, Work
 from kvmeld.methods.clock import Clock
@@ -26,6 +28,33 @@ from kvmeld_adapters.chat import MOST_CHARACTERS_A_TOKEN, Messages, Prompt
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.messages import Message
 from kvmeld_adapters.models import LanguageModel
+
+T = TypeVar("T")
+
+_SMALL_CHARACTERS, _SMALL_MESSAGES = 16_384, 64  # these take a few milliseconds to render
+
+
+def _is_large(request: ChatRequest) -> bool:
+    """Tools, template variables and schemas are taken to be large without being measured."""
+    messages = (*request.messages, *(request.sharer_messages or ()))
+    return bool(
+        len(messages) > _SMALL_MESSAGES
+        or sum(len(message.content) for message in messages) > _SMALL_CHARACTERS
+        or any(message.tool_calls or message.tool_call_id for message in messages)
+        or request.tools
+        or request.chat_template_kwargs
+        or request.answers_in_json
+        or request.logprobs
+    )
+
+
+def _characters(value: Any) -> int:
+    """In the strings of a JSON value, keys included."""
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def too_long(message: str) -> RequestError:
@@ -60,26 +89,49 @@ class Turn:
         self.method, self.control, self.emit, self.prefixes = method, control, emit, prefixes
         self.adapters: list[str] = []
         self.confidence: float | None = None
-        self.schema: str | None = None  # once it has been checked
+        self.grammar: Grammar | None = None  # set by `screen`
         self.once_admitted: Callable[[], Awaitable[None]] | None = None
+        self._is_large = _is_large(request)
+        self._prompts: list[tuple[tuple[LanguageModel, Messages, str], Prompt]] = []
         self._draft: list[int] | None = None
         self._work: defaultdict[str, Work] = defaultdict(Work)
         self._clock = Clock(engine.device)
         self.lap = self._clock.lap
 
+    @property
+    def schema(self) -> str | None:
+        """Of the JSON that the answer must be."""
+        return self.grammar.schema if self.grammar else None
+
+    async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Call `work`: on a thread, if the request is large enough for it to hold up others."""
+        if self._is_large:
+            return await asyncio.to_thread(work, *arguments)
+        return work(*arguments)
+
     def render(self, model: LanguageModel, messages: Messages, prefix: str = "") -> Prompt:
-        request, context = self.request, self.engine.context(model)
-        options = request.chat_template_kwargs
+        """Each prompt is rendered once, so it can be prepared through `offload`."""
+        for inputs, prompt in self._prompts:
+            if inputs == (model, messages, prefix):
+                return prompt
+        prompt = self._render(model, messages, prefix)
+        self._prompts.append(((model, messages, prefix), prompt))
+        return prompt
+
+    def _render(self, model: LanguageModel, messages: Messages, prefix: str) -> Prompt:
+        request, context, tokenizer = self.request, self.engine.context(model), model.tokenizer
+        options, holds = request.chat_template_kwargs, f"{model.name} holds {context} tokens"
         tools = [tool.model_dump(exclude_unset=True) for tool in request.offered_tools]
-        calls = [message.get("tool_calls") for message in messages]
-        size = sum(len(m["content"]) for m in messages) + len(f"{prefix}{options}{tools}{calls}")
+        size = _characters([*messages, prefix, options, tools])
         if size > context * MOST_CHARACTERS_A_TOKEN:
-            raise too_long(f"{model.name} holds {context} tokens; {size} characters cannot fit")
+            raise too_long(f"{holds}; {size} characters cannot fit")
         try:
-            prompt = model.tokenizer.render(messages, prefix, options, tools)
+            text = tokenizer.apply_template(messages, options, tools) + prefix
         except InputError as error:
             raise RequestError(str(error), "messages") from error
-        if not prompt.ids:
+        if tokenizer.far_exceeds(text, context):  # nearer than that, the method decides
+            raise too_long(f"{holds}, but its prompt has over twice as many")
+        if not (prompt := tokenizer.encode(text)).ids:
             raise RequestError(f"the prompt of {model.name} is empty", "messages")
         return prompt
 
@@ -136,7 +188,8 @@ class Turn:
         if reason := self.engine.objection(model, sampling):
             raise RequestError(reason)
         top = request.top_logprobs if request.logprobs or self.control.scored else None
-        return Job(model, ids, sampling, positions, score=self.control.score, top=top)
+        score = self.control.score
+        return Job(model, ids, sampling, positions, score=score, top=top, grammar=self.grammar)
 
     def kv_bytes(self, model: LanguageModel, layers: int, tokens: int) -> int:
         return tokens * model.kv_bytes(self.engine.dtype, layers)
@@ -180,16 +233,18 @@ class Turn:
                 self.emit(Drafted(piece))
             yield output
 
-    async def run(self, job: Job, prefill: str, decode: str = "") -> AsyncGenerator[Output, None]:
+    async def run(
+        self, job: Job, prefill: str, decode: str = "", count_prompt: bool = True
+    ) -> AsyncGenerator[Output, None]:
         """Run a job. Its time counts as the stage `prefill` up to its first output."""
         stage, work = prefill, self._work[prefill.removesuffix("_prefill")]
         resumed = 0 if job.resume is None else job.resume.shape[2]
-        work.prompt += len(job.ids) - resumed
+        work.prompt += len(job.ids) - resumed if count_prompt else 0
         async with aclosing(self.engine.run(replace(job, scope=self.control.scope))) as outputs:
             async for output in outputs:
                 self.lap(stage, output.queued)
                 stage = decode
-                work.cached += 0 if resumed else output.cached
+                work.cached += output.cached if count_prompt and not resumed else 0
                 work.generated += output.token is not None
                 work.guessed += output.guessed
                 work.accepted += output.accepted

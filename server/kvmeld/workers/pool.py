@@ -10,6 +10,7 @@ from itertools import count
 from kvmeld.events import Accepted, Done, Event, Load, ModelInfo, RequestError, Started
 from kvmeld.request import ChatRequest
 from kvmeld.settings import Settings
+from kvmeld.slots import shared_slots, slots_for
 from kvmeld.tasks import all_or_first_error
 from kvmeld.workers.handle import Worker, WorkerStoppedError
 from kvmeld_adapters.errors import InputError
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds before a restart
 _MOST_MOVES = 2  # a request may be what kills its workers
 _MOST_UNREAD_EVENTS = 8192
-_AFFINITY_SLACK = 4  # requests by which the worker that holds a prefix may be busier
+_AFFINITY_SLACK = 4  # slots by which the worker that holds a prefix may be busier
 _REMEMBERED_CONVERSATIONS = 10_000
 
 
@@ -29,8 +30,8 @@ class Ticket:
     None in its inbox only wakes the reader.
     """
 
-    def __init__(self, key: int, request: ChatRequest, scope: str) -> None:
-        self.key, self.request, self.scope = key, request, scope
+    def __init__(self, key: int, request: ChatRequest, scope: str, slots: int) -> None:
+        self.key, self.request, self.scope, self.slots = key, request, scope, slots
         self.inbox: asyncio.Queue[Event | None] = asyncio.Queue()
         self.worker: Worker | None = None
         self.accepted = self.started = self.ended = False
@@ -53,6 +54,7 @@ class Pool:
         self.started = asyncio.Event()  # every worker has been ready once
         self._ever_ready: set[Worker] = set()
         self._tickets: dict[int, Ticket] = {}
+        self._slots: Counter[Worker] = Counter()  # running and waiting
         self._keys = count()
         self._homes: OrderedDict[int, Worker] = OrderedDict()  # by conversation
 
@@ -72,7 +74,9 @@ class Pool:
 
     def submit(self, request: ChatRequest, scope: str) -> Ticket:
         """`scope` names who may share its cached prefixes. Give the ticket to `end` at the last."""
-        ticket, seconds = Ticket(next(self._keys), request, scope), self._settings.request_timeout
+        slots = slots_for(request.n, self._settings.max_running)
+        ticket = Ticket(next(self._keys), request, scope, slots)
+        seconds = self._settings.request_timeout
         self._dispatch(ticket)
         self._tickets[ticket.key] = ticket
         late = RequestError(f"the request took over {seconds:g} s", None, "deadline_exceeded", 504)
@@ -86,7 +90,7 @@ class Pool:
         assert ticket.deadline and ticket.worker
         ticket.ended = True
         ticket.deadline.cancel()
-        ticket.worker.keys.discard(ticket.key)
+        self._unassign(ticket)
         if ticket.worker.channel and isinstance(last, RequestError):
             ticket.worker.channel.send(ticket.key, "cancel")
         ticket.inbox.put_nowait(last)
@@ -101,23 +105,30 @@ class Pool:
 
     def _dispatch(self, ticket: Ticket) -> None:
         settings, request = self._settings, ticket.request
-        worker = min(self.ready(), key=lambda worker: len(worker.keys))
-        if not ticket.moves and len(worker.keys) >= settings.max_running + settings.max_waiting:
+        worker = min(self.ready(), key=self._slots.__getitem__)
+        running = settings.max_running if request.n == 1 else shared_slots(settings.max_running)
+        if not ticket.moves and self._slots[worker] + ticket.slots > running + settings.max_waiting:
             raise RequestError("the server is full: try again shortly", None, "overloaded", 429)
         if len(self.workers) > 1:
             opening = next((m.content for m in request.messages if m.role == "user"), "")
             conversation = hash((ticket.scope, request.model, request.messages[0].content, opening))
             home = self._homes.pop(conversation, worker)
-            room = min(len(worker.keys) + _AFFINITY_SLACK, settings.max_running - 1)
+            room = min(self._slots[worker] + _AFFINITY_SLACK, running - ticket.slots)
             worker = self._homes[conversation] = (
-                home if home.channel and len(home.keys) <= room else worker
+                home if home.channel and self._slots[home] <= room else worker
             )
             if len(self._homes) > _REMEMBERED_CONVERSATIONS:
                 self._homes.popitem(last=False)
         assert worker.channel
         worker.channel.send(ticket.key, request, ticket.scope)
         worker.keys.add(ticket.key)
+        self._slots[worker] += ticket.slots
         ticket.worker = worker
+
+    def _unassign(self, ticket: Ticket) -> None:
+        if ticket.worker and ticket.key in ticket.worker.keys:
+            ticket.worker.keys.remove(ticket.key)
+            self._slots[ticket.worker] -= ticket.slots
 
     def _deliver(self, key: int, event: Event) -> None:
         ticket = self._tickets[key]
@@ -159,7 +170,7 @@ class Pool:
     def _rescue(self, worker: Worker) -> None:
         lost = RequestError("the worker was lost: try again", None, "worker_lost", 503)
         for ticket in [self._tickets[key] for key in sorted(worker.keys)]:
-            worker.keys.remove(ticket.key)
+            self._unassign(ticket)
             ticket.moves += 1
             try:
                 if ticket.started or ticket.moves > _MOST_MOVES:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import AsyncGenerator, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -32,6 +34,7 @@ _ARENA_SHARE = 0.25
 _CUDA_FREE_SHARE = 0.8  # the rest is for activations and CUDA graphs
 _COMMITTED_BYTES = 2**30  # of each pool at most, so that the first requests take no page faults
 _MOST_PAGES = 2**20  # past this, a tiny model's free list would outweigh its use
+_PROBES = 3  # one probe can fail only because it shared a step with a job that ran out of memory
 
 
 class EmbeddedEngine:
@@ -66,6 +69,9 @@ class EmbeddedEngine:
         }
         self._speculation = Speculation(self.runners)
         self._stepper: asyncio.Task[None] | None = None
+        self._crash: Exception | None = None  # what ended the stepper
+        self._suspects: set[LanguageModel] = set()  # their step failed
+        self._trouble = asyncio.Event()
         for model in self.runners:
             if options.compile:
                 self._compile(model)
@@ -88,6 +94,8 @@ class EmbeddedEngine:
         return max(self.arena.used / self.arena.total, *pools)
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
+        if self._crash:
+            raise RuntimeError("the engine has crashed") from self._crash
         if job.most_tokens + (job.side.kv.shape[2] if job.side else 0) > self.capacity(job.model):
             raise ValueError(f"the job can never fit in the KV pages of {job.model.name}")
         if job.speculator and job.most_tokens + 4 * MOST_GUESSES > self.context(job.speculator):
@@ -96,7 +104,7 @@ class EmbeddedEngine:
         sequence = runner.add(job)
         outputs = runner.outputs[sequence]
         if self._stepper is None or self._stepper.done():
-            self._stepper = asyncio.create_task(self._step_until_idle())
+            self._stepper = asyncio.create_task(self._step_until_crash())
         try:
             while True:
                 output = await outputs.get()
@@ -110,17 +118,47 @@ class EmbeddedEngine:
             self._speculation.drop(sequence)
 
     async def wait_for_failure(self, stall_seconds: float) -> None:
-        await asyncio.Future()  # a failed step fails only its own jobs
+        """A failed step fails only its own jobs, unless the model can no longer run any."""
+        while not self._crash:
+            if not self._suspects:
+                await self._trouble.wait()
+                self._trouble.clear()
+            elif not await self._can_run(model := self._suspects.pop()):
+                log.error("Every step of %s fails", model.name)
+                return
+
+    async def _can_run(self, model: LanguageModel) -> bool:
+        for _ in range(_PROBES):
+            with suppress(Exception):
+                async for _ in self.run(Job(model, [0], Sampling(1))):
+                    pass
+                return True
+        return False
 
     def close(self) -> None:
         """There is nothing to stop: the stepper ends with the last job."""
 
+    async def _step_until_crash(self) -> None:
+        """An error outside a model's step leaves the schedulers in no known state."""
+        try:
+            await self._step_until_idle()
+        except Exception as error:
+            where = "".join(traceback.format_tb(error.__traceback__))
+            log.error("The engine's loop raised %s at\n%s", type(error).__name__, where)
+            self._crash = error
+            self._trouble.set()
+            for runner in self.runners.values():
+                for outputs in runner.outputs.values():
+                    outputs.put_nowait(error)
+
     async def _step_until_idle(self) -> None:
         while any(runner.outputs for runner in self.runners.values()):
-            for runner in self.runners.values():
+            for model, runner in self.runners.items():
                 if runner.outputs and self._speculation.offer(runner):
                     with torch.inference_mode():
-                        runner.step()
+                        if not runner.step():
+                            self._suspects.add(model)
+                            self._trouble.set()
                     self._speculation.follow(runner)
                     # Arrivals, hand-offs and cancellations each take a few turns of the loop.
                     for _ in range(4):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import wait
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from kvmeld.engines.grammar import Constraint
 from kvmeld.engines.interface import Job, Output
 from kvmeld.engines.sampler import Row, sample
 
+_MASK_WAIT_SECONDS = 0.02  # after this, a sequence whose mask is not ready skips the step
+_FILL_TOKENS = 2048  # a step stops copying jobs' own KV into their pages once past this
+
 
 class Runner:
     def __init__(self, model: PagedModel, scheduler: Scheduler) -> None:
@@ -20,11 +24,12 @@ class Runner:
         self.outputs: dict[Sequence, asyncio.Queue[Output | Exception]] = {}
         self.guesses: dict[Sequence, list[int]] = {}  # to check in the next step
         self._constraints: dict[Sequence, Constraint] = {}
+        self._unfilled: set[Sequence] = set()  # their pages still lack the KV that they bring
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job)
-        if job.sampling and job.sampling.schema:
-            self._constraints[sequence] = Constraint(job.model, job.sampling.schema)
+        if job.grammar:
+            self._constraints[sequence] = Constraint(job.grammar)
         self.outputs[sequence] = asyncio.Queue()
         self.scheduler.waiting.append(sequence)
         return sequence
@@ -32,25 +37,56 @@ class Runner:
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self.outputs.pop(sequence, None)
-        self._constraints.pop(sequence, None)
+        self._unfilled.discard(sequence)
+        if constraint := self._constraints.pop(sequence, None):
+            constraint.allowed.cancel()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """False if it failed, for example by running out of memory. Its jobs get the error."""
         admitted, chunks = self.scheduler.schedule()
         guesses, self.guesses = self.guesses, {}
-        chunks = [self.scheduler.extend(c, guesses.get(c.sequence, [])) for c in chunks]
+        model, filling = self.model, self._next_to_fill(admitted)
+        chunks = [
+            self.scheduler.extend(c, guesses.get(c.sequence, [])) for c in self._ready(chunks)
+        ]
         chunks.sort(key=lambda chunk: chunk.end - chunk.start)  # as the CPU's kernels prefer
-        model = self.model
         try:
-            for sequence in admitted:
+            for sequence in filling:
                 model.fill(sequence)
-            batch = build_batch(
-                chunks, {*model.decoder.windows}, model.page_size, model.side_layers
-            )
-            self._advance(chunks, self.forward(batch))
-        except Exception as error:  # such as running out of memory: later jobs may still succeed
-            for sequence in {*admitted, *(chunk.sequence for chunk in chunks)} & set(self.outputs):
+            if chunks:
+                windows = {*model.decoder.windows}
+                batch = build_batch(chunks, windows, model.page_size, model.side_layers)
+                self._advance(chunks, self.forward(batch))
+        except Exception as error:
+            for sequence in {*filling, *(chunk.sequence for chunk in chunks)} & set(self.outputs):
                 self.outputs[sequence].put_nowait(error)
                 self.remove(sequence)
+            return False
+        return True
+
+    def _next_to_fill(self, admitted: list[Sequence]) -> list[Sequence]:
+        """Each of a request's `n` answers copies the same KV, so copies are spread over steps."""
+        self._unfilled.update(admitted)
+        filling, room = [], _FILL_TOKENS
+        for sequence in filter(self._unfilled.__contains__, self.scheduler.running):
+            resume = sequence.job.resume
+            size = sequence.side_length + (0 if resume is None else resume.shape[2])
+            if room > 0 or not size:
+                filling.append(sequence)
+                room -= size
+        self._unfilled.difference_update(filling)
+        return filling
+
+    def _ready(self, chunks: list[Chunk]) -> list[Chunk]:
+        """The chunks that can run now. The scheduler offers the others again."""
+        chunks = [chunk for chunk in chunks if chunk.sequence not in self._unfilled]
+        masks = {
+            chunk.sequence: self._constraints[chunk.sequence].allowed
+            for chunk in chunks
+            if chunk.sequence in self._constraints and chunk.sampled
+        }
+        late = wait(masks.values(), _MASK_WAIT_SECONDS).not_done if masks else ()
+        return [chunk for chunk in chunks if masks.get(chunk.sequence) not in late]
 
     def _advance(self, chunks: list[Chunk], logits: Tensor) -> None:
         rows = [self._row(chunk.sequence, index) for chunk in chunks for index in chunk.sampled]
@@ -73,7 +109,7 @@ class Runner:
         for token, guess, own in zip(tokens, [*guesses, None], logits, strict=True):
             sequence.append(token)
             if sequence in self._constraints:
-                self._constraints[sequence].matcher.consume_token(token)
+                self._constraints[sequence].advance(token)
             logprobs = _logprobs(own, token, job) if job.score or job.top is not None else None
             finish = None if job.capture else sequence.finish  # its KV takes one more step
             outputs.append(Output(token, finish, logprobs=logprobs, accepted=token == guess))
@@ -92,7 +128,7 @@ class Runner:
         job, constraint = sequence.job, self._constraints.get(sequence)
         assert job.sampling
         tokens = sequence.tokens[: index + 1] if sequence.guesses else sequence.tokens
-        allowed = constraint.allowed() if constraint else None
+        allowed = constraint.allowed.result() if constraint else None
         return Row(job.sampling, tokens, len(tokens) - len(job.ids), allowed)
 
     def _emit(self, sequence: Sequence, output: Output) -> None:

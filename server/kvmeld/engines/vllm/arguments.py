@@ -41,6 +41,7 @@ def prepare(options: EngineOptions) -> None:
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_LOGGING_LEVEL": "WARNING",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "LLGUIDANCE_LOG_LEVEL": "0",  # its warnings quote the answer
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
     if options.device.type == "cpu":
