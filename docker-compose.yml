@@ -9,6 +9,7 @@ services:
     stop_grace_period: 60s
     environment:
       KVMELD_NO_AUTH: "true" # only this machine can reach the port
+      KVMELD_ALLOWED_HOST: kvmeld # the name that Prometheus scrapes
       KVMELD_API_KEY: # each of these is passed on if it is set
       KVMELD_ADAPTER:
       KVMELD_WORKERS:

@@ -13,9 +13,13 @@ import httpx
 import pytest
 import torch
 import yaml
+from fastapi.testclient import TestClient
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from transformers import AutoModelForCausalLM
 
+from kvmeld.api.app import create_app
+from kvmeld.settings import load_settings
+from kvmeld.workers.pool import Pool
 from served import BODY, SMALL, eventually, post, serving
 from support import GREEDY, ROOT, model, user
 
@@ -37,6 +41,17 @@ def test_compose_publishes_on_loopback_only():
     assert {port.split(":")[0] for s in services.values() for port in s["ports"]} == {"127.0.0.1"}
     mounts = [v.split(":")[0] for service in services.values() for v in service["volumes"]]
     assert all((PROJECT / path).exists() for path in mounts if path.startswith("."))
+
+
+def test_composes_prometheus_may_scrape_its_server():
+    services = yaml.safe_load((PROJECT / "docker-compose.yml").read_text())["services"]
+    (job,) = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    (target,) = job["static_configs"][0]["targets"]
+    allowed = services["kvmeld"]["environment"]["KVMELD_ALLOWED_HOST"]
+    settings = load_settings(None, host="0.0.0.0", no_auth=True, allowed_host=allowed.split())
+    client = TestClient(create_app(Pool(settings), settings))
+    for host, status in (target, 200), ("127.0.0.1:8000", 200), ("other.test:8000", 403):
+        assert client.get("/metrics", headers={"Host": host}).status_code == status
 
 
 @pytest.fixture(scope="module")

@@ -54,6 +54,7 @@ class Settings(Strict, coerce_numbers_to_str=True):
     port: int = Field(8000, ge=0, le=65535)
     api_key: Names = Field([], repr=False)
     no_auth: bool = False
+    allowed_host: Names = []
     cors_origin: Names = []
     forbid_return_draft: bool = False
     trust_remote_code: bool = False
@@ -61,6 +62,7 @@ class Settings(Strict, coerce_numbers_to_str=True):
     max_running: PositiveInt = 64
     max_waiting: NonNegativeInt = 1024
     max_body_size: _Size = Field("8MiB", validate_default=True)  # type: ignore[assignment]
+    max_json_values: PositiveInt = 32_768
     max_messages: PositiveInt = 4096
     max_n: PositiveInt = 16
     max_draft_tokens: PositiveInt = 4096

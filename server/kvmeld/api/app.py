@@ -10,18 +10,19 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response, Security
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from kvmeld.api import schemas
-from kvmeld.api.asgi import EventStream, Shortcut
+from kvmeld.api.asgi import EventStream, JsonParts, Shortcut, refusal
 from kvmeld.api.intake import authorize, read_request
 from kvmeld.api.metrics import Metrics
+from kvmeld.api.origins import OriginGuard
 from kvmeld.api.record import Record
-from kvmeld.api.responses import Completion, Json, error_body
+from kvmeld.api.responses import Completion, Json
 from kvmeld.events import Accepted, RequestError
 from kvmeld.settings import Settings
 from kvmeld.workers.pool import Pool, Ticket
@@ -45,11 +46,6 @@ async def _end_when_gone(http: Request, pool: Pool, ticket: Ticket) -> None:
         pool.end(ticket, RequestError("the client hung up", None, "cancelled", 499))
 
 
-def _refusal(error: RequestError, headers: dict[str, str] | None = None) -> Response:
-    retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
-    return JSONResponse(error_body(error), error.status, retry | (headers or {}))
-
-
 def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None) -> FastAPI:
     app = FastAPI(
         title="kvmeld",
@@ -59,6 +55,7 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
         lifespan=lifespan,
     )
     metrics, created = Metrics(), int(time.time())
+    patience = settings.request_timeout + _LAST_WORDS_SECONDS
     watchers: set[asyncio.Task[None]] = set()
     bearer = [Security(HTTPBearer(auto_error=False))] if settings.api_key else []  # for the docs
     chat: Json = {"responses": schemas.errors(), "openapi_extra": schemas.COLLABORATE}
@@ -80,11 +77,10 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
             assert isinstance(accepted, Accepted)
             completion = Completion(ticket, record.id, accepted.model)
             if not ticket.request.stream:
-                return JSONResponse(await completion.whole(), headers=headers)
+                return JsonParts(await completion.whole(), patience, headers)
         except RequestError as error:
             record.see(error)
-            return _refusal(error, headers)
-        patience = settings.request_timeout + _LAST_WORDS_SECONDS
+            return refusal(error, headers)
         return EventStream(completion.stream(), patience, headers)
 
     @app.get("/v1/models", dependencies=bearer, responses=schemas.errors(401, 503))
@@ -112,11 +108,11 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
 
     @app.exception_handler(RequestError)
     async def refuse(http: Request, error: RequestError) -> Response:
-        return _refusal(error)
+        return refusal(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
-        return _refusal(
+        return refusal(
             RequestError(error.detail, status=error.status_code), {**(error.headers or {})}
         )
 
@@ -125,5 +121,7 @@ def create_app(pool: Pool, settings: Settings, lifespan: Lifespan | None = None)
     if settings.cors_origin:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=settings.cors_origin, **allowed)
+    if not settings.api_key:  # another site's page does not know a key
+        app.add_middleware(OriginGuard, settings)
     schemas.add_components(app.openapi())  # which FastAPI keeps
     return app

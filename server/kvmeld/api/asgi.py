@@ -5,12 +5,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import suppress
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvmeld.api.responses import LAST_EVENT
+from kvmeld.api.responses import LAST_EVENT, error_body
+from kvmeld.events import RequestError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+
+_PARTS_PER_WRITE = 256
+
+
+def refusal(error: RequestError, headers: dict[str, str] | None = None) -> Response:
+    retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    return JSONResponse(error_body(error), error.status, retry | (headers or {}))
 
 
 class Shortcut:
@@ -24,6 +32,25 @@ class Shortcut:
         if scope.get("method") == "POST" and scope["path"] in self._paths:
             app = await self._endpoint(Request(scope, receive))
         await app(scope, receive, send)
+
+
+class JsonParts(Response):
+    """A JSON body that may be too large to copy in one piece, as one with log-probabilities is."""
+
+    def __init__(self, parts: list[bytes], seconds: float, headers: dict[str, str]) -> None:
+        size = sum(map(len, parts))
+        super().__init__(None, 200, headers | {"Content-Length": str(size)}, "application/json")
+        self._parts, self._seconds = parts, seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds):
+                for start in range(0, len(self._parts), _PARTS_PER_WRITE):
+                    end = start + _PARTS_PER_WRITE
+                    body, more = b"".join(self._parts[start:end]), end < len(self._parts)
+                    await send({"type": "http.response.body", "body": body, "more_body": more})
+                    await asyncio.sleep(0)
 
 
 class EventStream(StreamingResponse):

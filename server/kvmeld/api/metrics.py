@@ -66,8 +66,8 @@ class Metrics:
     async def render(self, pool: Pool) -> bytes:
         running, waiting, usage = zip(*await pool.loads(), strict=True)
         gauges = {
-            "requests_running": ("Requests being worked on.", sum(running)),
-            "requests_waiting": ("Requests waiting for a turn.", sum(waiting)),
+            "requests_running": ("Running requests. Each counts as its n.", sum(running)),
+            "requests_waiting": ("Queued requests. Each counts as its n.", sum(waiting)),
             "kv_cache_usage_ratio": ("Share in use of the fullest KV pool.", max(usage)),
             "workers": ("Workers wanted.", len(pool.workers)),
             "workers_ready": (

@@ -34,21 +34,32 @@ class Completion:
         self._head = {"id": request_id, "created": int(time.time()), "model": model}
         self._tokens, self._calls = 0, Counter[int]()
 
-    async def whole(self) -> Json:
+    async def whole(self) -> list[bytes]:
+        """The response's JSON, in parts. Log-probabilities, its bulk, are encoded as they come."""
         answers: list[list[Delta]] = [[] for _ in range(self._request.n)]
+        logprobs: list[list[bytes]] = [[] for _ in answers]
         while not isinstance(event := await self._ticket.receive(), Done):
             if isinstance(event, Delta):
+                if event.candidates:
+                    entries = logprobs[event.choice]
+                    entries.append(b"," * bool(entries) + _encode(_logprobs(event)).encode())
+                    event = event._replace(candidates=())
                 answers[event.choice].append(event)
                 self._tokens += 1
-        choices = []
+        ending = {"usage": self._usage(event), "collaboration": self._collaboration(event)}
+        parts = [_opened(self._head | {"object": "chat.completion"} | ending, '"choices":[')]
         for index, deltas in enumerate(answers):
             text = "".join(delta.text for delta in deltas)
             message: Json = {"role": "assistant", "content": text}
             if calls := [_call(call) for delta in deltas for call in delta.calls]:
                 message |= {"content": text or None, "tool_calls": calls}
-            choices.append(self._choice(index, {"message": message}, deltas, deltas[-1].finish))
-        ending = {"usage": self._usage(event), "collaboration": self._collaboration(event)}
-        return self._head | {"object": "chat.completion", "choices": choices} | ending
+            choice = self._choice(index, {"message": message}, deltas, deltas[-1].finish)
+            if choice.pop("logprobs"):
+                parts += [_opened(choice, '"logprobs":{"content":['), *logprobs[index], b"]}}"]
+            else:
+                parts.append(_opened(choice, '"logprobs":null}'))
+            parts.append(b"," if index + 1 < len(answers) else b"]}")
+        return parts
 
     async def stream(self) -> AsyncIterator[str]:
         """Whatever has arrived goes out in one write."""
@@ -115,12 +126,7 @@ class Completion:
     ) -> Json:
         choice = {"index": index, **content, "logprobs": None, "finish_reason": finish}
         if self._request.logprobs and deltas:
-            choice["logprobs"] = {
-                "content": [
-                    _logprob(own) | {"top_logprobs": list(map(_logprob, others))}
-                    for own, *others in filter(None, (delta.candidates for delta in deltas))
-                ]
-            }
+            choice["logprobs"] = {"content": [_logprobs(d) for d in deltas if d.candidates]}
         if self._request.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas]
         return choice
@@ -150,6 +156,16 @@ class Completion:
 
 def _call(call: Call) -> Json:
     return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
+
+
+def _opened(fields: Json, more: str) -> bytes:
+    """An object's JSON, with `more` in place of its closing brace."""
+    return f"{_encode(fields)[:-1]},{more}".encode()
+
+
+def _logprobs(delta: Delta) -> Json:
+    own, *likeliest = map(_logprob, delta.candidates)
+    return own | {"top_logprobs": likeliest}
 
 
 def _logprob(candidate: Candidate) -> Json:

@@ -31,6 +31,7 @@ _EXAMPLES = {
 _STATUSES = {
     400: "A bad field, a limit passed, or a prompt that does not fit (`context_length_exceeded`).",
     401: "The API key is missing or wrong.",
+    403: "A server with no key does not know the `Host`, or allow the `Origin`.",
     404: "There is no such model.",
     429: "The server is full. See `Retry-After`.",
     500: "A step failed.",

@@ -1,6 +1,7 @@
 """Runs the HTTP server and its worker until either stops."""
 
 import asyncio
+import gc
 import ipaddress
 import json
 import math
@@ -13,6 +14,7 @@ import uvicorn
 import uvloop
 
 from kvmeld.api.app import create_app
+from kvmeld.api.protocol import HeaderLimits
 from kvmeld.api.tracing import tracer
 from kvmeld.console import show_logs
 from kvmeld.events import ModelInfo
@@ -54,7 +56,12 @@ class _Server(uvicorn.Server):
         app = create_app(pool, settings)
         super().__init__(
             uvicorn.Config(
-                app, log_level="warning", access_log=False, timeout_graceful_shutdown=patience
+                app,
+                http=HeaderLimits,
+                ws="none",
+                log_level="warning",
+                access_log=False,
+                timeout_graceful_shutdown=patience,
             )
         )
         self._pool, self._drain_seconds = pool, settings.drain_timeout
@@ -71,6 +78,7 @@ async def _run(settings: Settings, listener: socket.socket) -> None:
 
     async def announce() -> None:
         await pool.started.wait()
+        gc.freeze()  # a large request starts full collections, which would stall every stream
         print(_invitation(listener, pool.models[0], bool(settings.api_key)), flush=True)
 
     working, announcing = asyncio.create_task(pool.run()), asyncio.create_task(announce())

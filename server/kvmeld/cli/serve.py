@@ -50,15 +50,26 @@ def serve(
         list[str] | None, _flag("api_key", "A bearer token. May be repeated.")
     ] = None,
     no_auth: Annotated[bool | None, _flag("no_auth", "Allow a public host with no key.")] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        _flag("allowed_host", "A name by which a server with no key is reached. May be repeated."),
+    ] = None,
     cors_origin: Annotated[
         list[str] | None, _flag("cors_origin", "A site whose pages may call. May be repeated.")
     ] = None,
     forbid_return_draft: Annotated[
         bool | None, _flag("forbid_return_draft", "Refuse requests for the draft.")
     ] = None,
-    max_running: Annotated[int | None, _flag("max_running", "At once, in each worker.")] = None,
-    max_waiting: Annotated[int | None, _flag("max_waiting", "More in each get 429.")] = None,
+    max_running: Annotated[
+        int | None, _flag("max_running", "Running answers per worker. A request counts as its n.")
+    ] = None,
+    max_waiting: Annotated[
+        int | None, _flag("max_waiting", "Queued answers per worker. Beyond this, HTTP 429.")
+    ] = None,
     max_body_size: Annotated[str | None, _flag("max_body_size", "Of a request.")] = None,
+    max_json_values: Annotated[
+        int | None, _flag("max_json_values", "Max JSON values in a request and its tool calls.")
+    ] = None,
     max_messages: Annotated[int | None, _flag("max_messages", "In a conversation.")] = None,
     max_n: Annotated[int | None, _flag("max_n", "Answers to one request.")] = None,
     max_draft_tokens: Annotated[int | None, _flag("max_draft_tokens", "Caps every draft.")] = None,
