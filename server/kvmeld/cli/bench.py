@@ -55,6 +55,10 @@ def bench(
     plugin: Annotated[
         bool, Option("--plugin", help="Instead, time what the plugin adds to vLLM's step.")
     ] = False,
+    limits: Annotated[
+        bool,
+        Option("--limits", help="Instead, time a stream beside the costliest requests allowed."),
+    ] = False,
     audit: Annotated[
         str | None, Option(metavar="DATA", help="Instead, time an audit of 16 of these rows.")
     ] = None,
@@ -65,8 +69,10 @@ def bench(
 
     With no ADAPTER: a random fuser of width 1024 (SmolLM2 360M to 135M), then the bundled bridge.
     """
-    if probes + plugin + bool(audit) + bool(plot) > 1:
-        raise InputError("give only one of --probes, --plugin, --audit and --plot")
+    if probes + plugin + limits + bool(audit) + bool(plot) > 1:
+        raise InputError("give only one of --probes, --plugin, --limits, --audit and --plot")
+    if limits and (adapter or method or sharer or receiver):
+        raise InputError("--limits serves tiny models of its own: give no adapter, model or method")
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot must end in .png, .svg or .pdf, not {plot.name}")
     if missing := [path for path in (out, plot) if path and not path.parent.is_dir()]:
@@ -76,6 +82,7 @@ def bench(
     from kvmeld.bench.plain_audit import run_audits
     from kvmeld.bench.plugin_cost import run_plugin_cost
     from kvmeld.bench.probes import run_probes
+    from kvmeld.bench.stalls import run_stalls
     from kvmeld.bench.suite import Plan, run_suite
 
     plan = Plan(
@@ -97,7 +104,11 @@ def bench(
         }
         common |= {"engine": engine, "eager": eager, "no_speculation": no_speculation or random}
         adapter = adapter or (DEFAULT_ADAPTER if audit or plugin else None)
-        for path, methods in _workloads(adapter, method or [], sharer, receiver, Path(scratch)):
+        workloads = _workloads(adapter, method or [], sharer, receiver, Path(scratch))
+        if limits:
+            results.append(asyncio.run(run_stalls(common, Path(scratch))))
+            print(report.listing("The longest wait for a token", results[-1]), flush=True)
+        for path, methods in () if limits else workloads:
             flags = common | {"adapter": path}
             if not (audit or plugin or probes):
                 results += (rows := asyncio.run(run_suite(flags, plan._replace(methods=methods))))
