@@ -45,13 +45,14 @@ def test_requests_for_many_answers_leave_room_and_count_as_many():
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one(service):
-    long, events = ALONE | {"messages": user("old key " * 30)}, []
+    runner = service.engine.runners[service.pairs[BRIDGED["name"]].receiver]
 
     async def compete():
-        waiting = start(service, long, events)
+        waiting = start(service, ALONE | {"messages": user("old key " * 30)}, [])
         await asyncio.sleep(0)
         await ask(service, ALONE | {"messages": user("x"), "max_tokens": 1})
-        assert not any(isinstance(event, Delta) for event in events)
+        (unfinished,) = runner.scheduler.running
+        assert unfinished.computed < len(unfinished.job.ids)
         await waiting
 
     run(compete())
@@ -61,7 +62,7 @@ def test_more_answers_than_slots_take_turns(engine):
     service, events = make_service([entry_for(BRIDGED)], engine, running=2), []
 
     async def answer():
-        await start(service, ALONE | {"n": 5}, events)
+        await start(service, ALONE | {"n": 5, "max_tokens": 12}, events)
 
     run(answer())
     deltas = [event for event in events if isinstance(event, Delta)]
