@@ -61,7 +61,7 @@ def over_http(url: str) -> Send:
 
     def stream(body: Json) -> Timing:
         text = json.dumps(body | {"stream": True, "return_token_ids": True})
-        head = f"POST /v1/collaborate HTTP/1.1\r\nHost: kvmeld\r\nContent-Length: {len(text)}"
+        head = f"POST /v1/collaborate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}"
         request, connection, data, arrivals = (
             f"{head}\r\n\r\n{text}".encode(),
             connect(),

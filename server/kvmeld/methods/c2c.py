@@ -38,7 +38,8 @@ async def fuse_prompt(turn: Turn, messages: Messages) -> Job:
         except InputError as error:
             raise RequestError(str(error), "messages") from error
 
-    return await follow_plan(turn, plan(messages), [plan(donor) for donor in turn.control.donors])
+    own = await turn.offload(plan, messages)
+    return await follow_plan(turn, own, [plan(donor) for donor in turn.control.donors])
 
 
 async def follow_plan(turn: Turn, plan: Plan, donors: list[Plan]) -> Job:

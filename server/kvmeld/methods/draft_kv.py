@@ -32,7 +32,7 @@ async def draft_kv(turn: Turn) -> Job:
     turn.adapters = [link.name]
     draft, kv = await turn.write_draft(job)
     if kv.shape[2]:  # with an empty draft, the receiver answers alone
-        prefix = len(receiver.tokenizer.encode(request.prefix).ids)
+        prefix = len((await turn.offload(receiver.tokenizer.encode, request.prefix)).ids)
         opening = _json_start(sharer, draft) if turn.schema else 0
         side = bridge.side_memory(bridge(kv), draft, ids, prefix, opening)
         answer = replace(answer, side=side, expected=draft[prefix:] if turn.pair.speculator else ())

@@ -15,7 +15,8 @@ _TEMPLATE = (
 
 async def t2t(turn: Turn) -> Job:
     receiver, messages = turn.pair.receiver, await draft_as_text(turn)
-    return turn.answer_job(receiver, turn.render(receiver, messages, turn.request.prefix).ids)
+    prompt = await turn.offload(turn.render, receiver, messages, turn.request.prefix)
+    return turn.answer_job(receiver, prompt.ids)
 
 
 async def draft_as_text(turn: Turn) -> Messages:

@@ -50,7 +50,9 @@ async def build_service(settings: Settings, worker: int = 0) -> Service:
     for index, pair in enumerate(pairs):
         speculator = pair.receiver if not settings.no_speculation and can_speculate(pair) else None
         pairs[index] = replace(pair, draft_limit=settings.max_draft_tokens, speculator=speculator)
-    return await start_service(settings, options, pairs)
+    service = await start_service(settings, options, pairs)
+    service.prepare_to_serve()
+    return service
 
 
 async def start_service(settings: Settings, options: EngineOptions, pairs: list[Pair]) -> Service:

@@ -76,12 +76,12 @@ class PagedModel:
         self.pool = torch.empty(layers, *shape, dtype=decoder.dtype, device=decoder.device)
         self.caches = [self.pool[layer] for layer in range(layers)]
 
+    def copy_page(self, source: int, target: int) -> None:
+        self.pool[:, target] = self.pool[:, source]
+
     def fill(self, sequence: Sequence) -> None:
         """Write what a job brings with it into its new pages."""
         resume, side = sequence.job.resume, sequence.job.side
-        if sequence.copy:
-            source, target = sequence.copy
-            self.pool[:, target] = self.pool[:, source]
         if resume is not None:
             for page, kv in zip(sequence.pages, resume.split(self.page_size, 2), strict=False):
                 self.pool[:, page, :, :, : kv.shape[2]] = kv.transpose(2, 3)

@@ -51,6 +51,9 @@ class Runner:
         ]
         chunks.sort(key=lambda chunk: chunk.end - chunk.start)  # as the CPU's kernels prefer
         try:
+            for sequence in admitted:
+                if sequence.copy:  # at once, since nothing keeps the cached page from eviction
+                    model.copy_page(*sequence.copy)
             for sequence in filling:
                 model.fill(sequence)
             if chunks:
@@ -58,7 +61,8 @@ class Runner:
                 batch = build_batch(chunks, windows, model.page_size, model.side_layers)
                 self._advance(chunks, self.forward(batch))
         except Exception as error:
-            for sequence in {*filling, *(chunk.sequence for chunk in chunks)} & set(self.outputs):
+            failed = {*admitted, *filling, *(chunk.sequence for chunk in chunks)}
+            for sequence in failed & set(self.outputs):
                 self.outputs[sequence].put_nowait(error)
                 self.remove(sequence)
             return False

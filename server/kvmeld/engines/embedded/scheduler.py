@@ -3,6 +3,7 @@
 There are no prefill and decode phases: each sequence's computed tokens catch up with its tokens.
 """
 
+import sys
 import time
 from collections import deque
 from itertools import takewhile
@@ -91,6 +92,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self._shortest_first = False
 
     def schedule(self) -> tuple[list[Sequence], list[Chunk]]:
         """Return the sequences whose pages are new, and the chunks of the next step."""
@@ -101,7 +103,10 @@ class Scheduler:
         ):
             admitted.append(self.waiting.popleft())
         # Decoding comes first, so a long prompt delays other streams by one chunk at most.
-        decoding_first = sorted(self.running, key=lambda s: len(s.tokens) - s.computed > 1)
+        # The oldest prompt and the shortest take turns, so a short one never waits for a long one.
+        self._shortest_first = not self._shortest_first
+        cap = sys.maxsize if self._shortest_first else 2
+        decoding_first = sorted(self.running, key=lambda s: min(len(s.tokens) - s.computed, cap))
         chunks, room = [], self.step_tokens
         for sequence in decoding_first:
             if room:

@@ -206,7 +206,7 @@ def _params(job: Job, instructions: Instructions, device: torch.device, speculat
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         logit_bias=dict(sampling.logit_bias) or None,
-        structured_outputs=StructuredOutputsParams(sampling.schema) if sampling.schema else None,
+        structured_outputs=job.grammar and StructuredOutputsParams(grammar=job.grammar.lark),
         seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is no seed
         logprob_token_ids=list(job.score) if few_scores else None,
         logprobs=None if few_scores else -1 if job.score else job.top,

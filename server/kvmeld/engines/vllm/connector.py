@@ -1,5 +1,6 @@
 """The plugin's two entry points: a KV connector, and an extension of vLLM's workers."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvmeld.engines.vllm.hook import Hook
 from kvmeld.engines.vllm.instructions import Instructions, Load, Row
+
+# When a matcher fails, this logger's warning quotes the answer and its schema.
+logging.getLogger("vllm.v1.structured_output.backend_guidance").setLevel(logging.ERROR)
 
 
 @dataclass
