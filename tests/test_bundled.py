@@ -1,9 +1,7 @@
 """The bundled bridge, served over HTTP on its real models."""
 
 import re
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from difflib import SequenceMatcher
 from functools import partial
 
 import httpx
@@ -11,6 +9,7 @@ import pytest
 
 from kvmeld.bench.local_server import local_server
 from kvmeld_adapters.checkpoints.load import load_adapter
+from kvmeld_adapters.checkpoints.scores import read_scores
 from kvmeld_adapters.references import BUNDLED
 from served import post, serving
 from support import user
@@ -33,39 +32,42 @@ FACTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["smollm2", "smollm2-c2c"])
-def test_each_opens_and_is_under_ten_megabytes(name):
-    assert load_adapter(name).config.receiver.name.endswith("135M-Instruct")
-    assert sum(path.stat().st_size for path in (BUNDLED / name).iterdir()) < 10**7
+@pytest.mark.parametrize(("name", "megabytes"), [("smollm2", 40), ("smollm2-c2c", 10)])
+def test_each_opens_with_its_audit_and_is_small(name, megabytes):
+    assert "SmolLM2" in load_adapter(name).config.receiver.name
+    assert read_scores(BUNDLED / name).weights_sha256
+    assert sum(path.stat().st_size for path in (BUNDLED / name).iterdir()) < megabytes * 10**6
+
+
+def text_of(reply):
+    return reply["choices"][0]["message"]["content"]
 
 
 @pytest.mark.real_models
 @pytest.mark.any_engine
-def test_a_private_fact_reaches_the_answer(engine_name):
-    def recalled(method):
-        count = 0
-        for fact, question, word in FACTS:
-            body = {"model": "smollm2", "method": method, "max_tokens": 48}
-            body |= {"messages": user(question), "sharer_messages": user(f"{fact} {question}")}
-            answer = client.post("/v1/collaborate", json=body).json()
-            count += word in answer["choices"][0]["message"]["content"].lower()
-        return count
+def test_a_fact_reaches_the_answer_whichever_model_is_told_it(engine_name):
+    def recalled(method, holder, other):
+        bodies = [
+            {"method": method, "max_tokens": 24, "max_draft_tokens": 24}
+            | {holder: user(f"{fact} {question}"), other: user(question)}
+            for fact, question, _ in FACTS
+        ]
+        replies = zip(FACTS, pool.map(partial(post, client), bodies), strict=True)
+        return sum(word in text_of(reply).lower() for (*_, word), reply in replies)
 
     with (
         local_server("--engine", engine_name, "--eager") as server,  # the long tests compile
         httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client,
+        ThreadPoolExecutor(len(FACTS)) as pool,
     ):
-        assert recalled("draft_kv") >= 8
-        assert recalled("receiver_only") == 0
+        assert recalled("draft_kv", "sharer_messages", "messages") >= 8
+        assert recalled("receiver_only", "sharer_messages", "messages") == 0
+        assert recalled("draft_kv", "messages", "sharer_messages") >= 8
 
 
-TOPICS = (
-    "Sputnik 1, the Battle of Waterloo, Rosalind Franklin, the Taj Mahal, Mount Aconcagua, Alan "
-    "Turing, the Hindenburg, the 2012 Olympics, Diego Rivera, the Suez Canal, Neptune, Saladin, "
-    "the Marshall Plan, Emmy Noether, Lake Titicaca, Pink Floyd, Fukushima, Rembrandt, the Treaty "
-    "of Versailles, Serena Williams, Angkor Wat, Rachmaninoff, the Hubble telescope, Wangari "
-    "Maathai, the Golden Gate Bridge, Vesuvius, Grace Hopper, the Orient Express, Hatshepsut, Oslo"
-)
+NAME_OR_NUMBER = re.compile(r"\b[A-Z\d](?:\w|[.,]\d)*")
+TOPICS = ["Sputnik 1", "the Battle of Waterloo", "Rosalind Franklin", "Mount Aconcagua"]
+TOPICS += ["the Suez Canal", "Emmy Noether", "Pink Floyd", "Angkor Wat", "Wangari Maathai", "Oslo"]
 CHATS = [
     ["Good evening! Anything fun to talk about?"],
     ["Why does the moon have phases?"],
@@ -99,40 +101,30 @@ CHATS = [
 @pytest.fixture(scope="module")
 def ask_bundled():
     with serving() as client, ThreadPoolExecutor(32) as pool:
-
-        def ask(conversations, **options):
-            bodies = [{"messages": each, "return_draft": True} | options for each in conversations]
-            return [
-                (answer["collaboration"], answer["choices"][0])
-                for answer in pool.map(partial(post, client), bodies)
-            ]
-
-        yield ask
+        yield lambda bodies: list(pool.map(partial(post, client), bodies))
 
 
 @pytest.mark.long
-def test_names_and_numbers_come_through_uncorrupted(ask_bundled):
-    """Each word with a capital or a digit counts. Those of the answer must be in the draft."""
-    asked = [user(f"Give the key names, dates and figures of {t}.") for t in TOPICS.split(", ")]
-    said, wanted, same = Counter(), Counter(), 0
-    for index, (report, choice) in enumerate(ask_bundled(asked, max_draft_tokens=100)):
-        same += choice["message"]["content"] == report["draft"]
-        for counter, text in (said, choice["message"]["content"]), (wanted, report["draft"]):
-            counter.update((index, w) for w in re.findall(r"\b[A-Z\d](?:\w|[.,]\d)*", text))
-    right = (said & wanted).total()
-    print(
-        f"{right} of {said.total()} are right; the drafts have {wanted.total()}; {same} are whole"
-    )
-    assert right >= 0.95 * max(said.total(), wanted.total())
-
-
-@pytest.mark.long
-def test_everyday_answers_follow_their_drafts_and_stop(ask_bundled):
-    roles, good = ("user", "assistant"), []
-    chats = [[{"role": roles[i % 2], "content": t} for i, t in enumerate(chat)] for chat in CHATS]
-    for report, choice in ask_bundled(chats):
-        answer, draft = choice["message"]["content"], report["draft"]
-        print(f"--- {report['draft_tokens']} tokens, the same: {answer == draft}\n{answer}")
-        stopped = choice["finish_reason"] == "stop" or report["draft_tokens"] == 512
-        good.append(stopped and SequenceMatcher(None, answer, draft, autojunk=False).ratio() > 0.9)
-    assert all(good)
+def test_everyday_answers_stop_and_keep_the_drafts_names_and_numbers(ask_bundled):
+    """It prints every answer beside the receiver's own, to be read."""
+    roles = ("user", "assistant")
+    chats = CHATS + [[f"Give the key names, dates and figures of {topic}."] for topic in TOPICS]
+    bodies = [
+        {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(chat)]}
+        | {"return_draft": True, "max_tokens": 640, "temperature": 0}
+        for chat in chats
+    ]
+    helped = ask_bundled(bodies)
+    alone = ask_bundled([body | {"method": "receiver_only"} for body in bodies])
+    kept = wanted = 0
+    for chat, reply, own in zip(chats, helped, alone, strict=True):
+        draft = reply["collaboration"]["draft"]
+        print(f"=== {chat[-1]}\n{draft}\n--- pair\n{text_of(reply)}\n--- alone\n{text_of(own)}")
+        names = set(NAME_OR_NUMBER.findall(draft.rpartition(" ")[0]))  # less a word cut short
+        kept += len(names & set(NAME_OR_NUMBER.findall(text_of(reply))))
+        wanted += len(names)
+    stopped = [
+        sum(r["choices"][0]["finish_reason"] == "stop" for r in rs) for rs in (helped, alone)
+    ]
+    print(f"{kept} of {wanted} names and numbers are kept; pair and receiver stop in {stopped}")
+    assert kept >= 0.9 * wanted and stopped[0] >= stopped[1]

@@ -131,8 +131,16 @@ def test_the_playground_by_keyboard_on_a_narrow_screen(client, page):
     page.keyboard.press("Control+Enter")
     expect(page.locator(".total")).to_have_count(3, timeout=60_000)
     assert page.locator("h2").all_text_contents() == ["Receiver alone", "Text-to-text", "Draft-KV"]
+    asked = {
+        field: user(f"{page.input_value(evidence)} {page.input_value('#prompt')}")
+        for field, evidence in (("messages", "#own-evidence"), ("sharer_messages", "#evidence"))
+    }
     expected = post(
-        client, PARCEL | {"max_tokens": 1, "max_draft_tokens": 12, "return_draft": True}
+        client, PARCEL | asked | {"max_tokens": 12, "max_draft_tokens": 12, "return_draft": True}
+    )
+    assert (
+        page.locator("[data-method=draft_kv] .answer").text_content()
+        == expected["choices"][0]["message"]["content"]
     )
     assert (
         page.locator("[data-method=draft_kv] details .draft").text_content()

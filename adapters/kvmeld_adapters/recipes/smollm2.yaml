@@ -14,9 +14,9 @@ max_prompt_tokens: 168
 micro_batch_tokens: 8192
 bridge:
   wide: {}
-  max_draft_tokens: 192
+  max_draft_tokens: 128
   evidence_prompt: Answer the question using the information given.
-  warm_start: {examples: 500}
+  warm_start: {examples: 256, gate_logit: 0.3}
 stages:
   reconstruction:
     objective: reconstruction
@@ -28,15 +28,21 @@ stages:
     scramble: 0.12
     numbers: 0.25
     in_context: 0.9
-    updates: 60
+    updates: 40
     batch_size: 8
+    learning_rate: 2.0e-4
+    gate_learning_rate: 2.0e-2
   collaboration:
     objective: collaboration
+    target: draft # on multiple choice this receiver is at chance, so it follows the sharer
     rows: 2500
     held_out: 250
     kinds: {evidence: 13, choice: 7, chat: 7, math: 0.3}
     max_draft_tokens: 192
     max_tokens: 32
-    updates: 800
+    updates: 540
     batch_size: 32
+    learning_rate: 2.5e-4
+    warmup: 0.03
+    decay: 0.6
     replay_every: 10

@@ -1,11 +1,11 @@
 # `quick` with some twenty times the data, and longer messages: for a GPU.
 max_prompt_tokens: 1024
-micro_batch_tokens: 4096
+micro_batch_tokens: 8192
 bridge:
   wide: {}
   max_draft_tokens: 256
   evidence_prompt: Answer the question using the information given.
-  warm_start: {examples: 600}
+  warm_start: {examples: 600, gate_logit: 0.3}
 overfit_check: {updates: 40}
 stages:
   reconstruction:
@@ -20,6 +20,8 @@ stages:
     updates: 300
     epochs: 2
     batch_size: 8
+    learning_rate: 2.0e-4
+    gate_learning_rate: 2.0e-2
   collaboration:
     objective: collaboration
     rows: 12000
@@ -30,5 +32,6 @@ stages:
     updates: 3500
     epochs: 2
     batch_size: 32
+    learning_rate: 2.5e-4
     replay_every: 10
     evaluate_every: 500

@@ -63,6 +63,7 @@ class Lessons:
         self._scene = Scenes(recipe.phrasings, rows, recipe.seed)
         self._targets = Targets(sharer, receiver)
         self._rng = random.Random(f"{recipe.seed} lessons")
+        self._answered: tuple[Scene, _Draft] | None = None  # the last row answered in a sentence
 
     def objection(self, stage: Stage, posed: Posed) -> str | None:
         limit, scene = stage.max_prompt_tokens or self._recipe.max_prompt_tokens, self._scene(posed)
@@ -97,6 +98,7 @@ class Lessons:
         drafts = [[_Draft(a, said[a], self._sharer.decode(said[a])) for a in own] for own in asks]
         usable = [index for index, own in enumerate(drafts) if all(draft.ids for draft in own)]
         built: list[list[Example]] = [[] for _ in rows]
+        self._answered = None
         for place, index in enumerate(usable):
             for lesson in self._lessons(stage, self._scene(rows[index]), drafts[index]):
                 if not lesson.draft and len(usable) > 1:
@@ -139,6 +141,9 @@ class Lessons:
             answer = self._following(informed)
         else:
             answer = self._brief_answer(row.answers[0], scene.brief)
+        has_short_form = is_short and len(answer.target) < stage.max_tokens
+        if is_right and not answer.prefix:  # the sharer was asked the same, so its wording will do
+            answer = answer._replace(target=self._targets.of_draft(informed.ids))
         answer = answer._replace(target=answer.target[: stage.max_tokens])
 
         yield _Lesson(holding, answer, uninformed)
@@ -153,12 +158,34 @@ class Lessons:
         if chance(0.25):  # neither has the evidence, and the sharer's guess is the better one
             guess = self._following(uninformed)._replace(instruction=scene.brief)
             yield _Lesson(question_with(row, frame, ""), guess, uninformed)
-        if is_short and len(answer.target) < stage.max_tokens:
+        if is_right and not (scene.brief or row.history) and self._targets.ended(informed.ids):
+            if self._answered and chance(0.7):
+                yield self._with_two_questions(scene, informed, *self._answered)
+            self._answered = scene, informed
+        if has_short_form:
             other_form = self._answer_in_any_form(row)
             if can_answer:
                 yield _Lesson(lacking, other_form, informed)
             if chance(0.3):
                 yield _Lesson(holding, other_form, uninformed)
+
+    def _with_two_questions(
+        self, scene: Scene, draft: _Draft, own: Scene, own_answer: _Draft
+    ) -> _Lesson:
+        """The draft answers one question, and the receiver's own evidence answers another."""
+        parts = self._rng.sample([(scene.posed.row, draft), (own.posed.row, own_answer)], 2)
+        (first, first_answer), (second, second_answer) = parts
+        questions = f"{first.question} {second.question}"
+        messages = self._rng.choice(self._phrasings.evidence).fill(own.holder, questions)
+        if "chat" not in (first.kind, second.kind) and self._chance(0.3):
+            field = f"{json.dumps(self._json_key(first))}: {json.dumps(first.answers[0])}"
+            prefix = f'{{{field}, {json.dumps(self._json_key(second))}: "'
+            value = json.dumps(second.answers[0], ensure_ascii=False)
+            answer = _Answer(self._targets.of_text(value[1:] + "}", True), prefix)
+        else:
+            both = f"{first_answer.text} {second_answer.text}"
+            answer = _Answer(self._targets.of_text(both, True))
+        return _Lesson(messages, answer, draft)
 
     def _with_choices(self, stage: Stage, posed: Posed, draft: _Draft) -> Iterator[_Lesson]:
         row, named = posed.row, find_choice(draft.text, posed.row.choices)
@@ -234,8 +261,7 @@ class Lessons:
 
     def _json_answer(self, row: Row) -> _Answer:
         """A schema forces the text up to the value, whether or not the prompt asks for JSON."""
-        rng, words = self._rng, re.findall(r"\b[a-z]{4,}\b", row.question)
-        key = rng.choice(words if words and self._chance(0.4) else self._phrasings.json_keys)
+        rng, key = self._rng, self._json_key(row)
         opening, colon, closing = rng.choice(_JSON_LAYOUTS)
         value = json.dumps(row.answers[0], ensure_ascii=False)
         start = f"{opening}{json.dumps(key)}{colon}"
@@ -245,6 +271,10 @@ class Lessons:
             target = self._targets.of_text(value[1:] + closing, True)
         request = rng.choice(self._phrasings.json_requests).format(key=key)
         return _Answer(target, f'{start}"', request if self._chance(0.3) else "")
+
+    def _json_key(self, row: Row) -> str:
+        words = re.findall(r"\b[a-z]{4,}\b", row.question)
+        return self._rng.choice(words if words and self._chance(0.5) else self._phrasings.json_keys)
 
     def _chance(self, probability: float) -> bool:
         return self._rng.random() < probability

@@ -107,13 +107,14 @@ async function send() {
   const own = (running = new AbortController());
   $("status").textContent = "";
   if (!models.length) await loadModels();
-  const [prompt, evidence] = [$("prompt").value, $("evidence").value.trim()];
+  const [evidence, ownEvidence] = ["evidence", "own-evidence"].map((id) => $(id).value.trim());
+  const asking = (text) => [{ role: "user", content: [text, $("prompt").value].filter(Boolean).join(" ") }];
   const tokens = $("tokens").valueAsNumber;
   const { id: model, methods: [latent] } = chosenModel();
-  const body = { model, messages: [{ role: "user", content: prompt }], max_tokens: tokens, max_draft_tokens: tokens, stream: true };
-  if (evidence) body.sharer_messages = [{ role: "user", content: `${evidence} ${prompt}` }];
+  const body = { model, messages: asking(ownEvidence), max_tokens: tokens, max_draft_tokens: tokens, stream: true };
+  if (evidence || ownEvidence) body.sharer_messages = asking(evidence);
   // c2c has no private evidence, so that goes through the draft.
-  const methods = new Set(["receiver_only", "t2t", latent === "c2c" && evidence ? "t_c2c" : latent]);
+  const methods = new Set(["receiver_only", "t2t", latent === "c2c" && body.sharer_messages ? "t_c2c" : latent]);
   const panes = [...methods].map(makePane);
   const timings = new Map();
   $("panes").replaceChildren(...panes);
