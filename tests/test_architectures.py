@@ -1,5 +1,6 @@
 """Every family in either role against the plain oracle, and what is refused."""
 
+import json
 import shutil
 
 import pytest
@@ -159,3 +160,18 @@ def test_refusal_happens_at_start_up(tmp_path):
     lm = saved(tmp_path / "model", tiny("gemma2"))
     with pytest.raises(InputError, match=r"Gemma2ForCausalLM\) cannot be served exactly"):
         make_service([random_entry(tmp_path / "bridge", "draft_kv", lm, model("qwen3"))])
+
+
+def test_a_models_size_is_found_with_its_own_code_if_that_is_trusted(tmp_path):
+    shutil.copytree(ROOT / "models/llama", folder := tmp_path / "m", copy_function=shutil.copyfile)
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig): model_type = 'own'\n"
+        "class Model(LlamaForCausalLM): config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    own = open_model(download_model(str(folder), trust_code=True))
+    assert own.weight_bytes(torch.int8) == model("llama").weight_bytes(torch.int8)

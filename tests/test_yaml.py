@@ -1,6 +1,9 @@
 """YAML values are read as they were typed, or refused."""
 
 import pickle
+import runpy
+import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -64,3 +67,10 @@ def test_assignments_follow_the_same_rules_and_have_no_comments():
 def test_a_bundled_recipe_means_what_standard_yaml_says(path):
     standard = Recipe.model_validate(yaml.safe_load(path.read_bytes()) | REQUIRED)
     assert load_recipe(path.stem, REQUIRED).model_dump_json() == standard.model_dump_json()
+
+
+def test_a_key_that_ray_has_read_as_a_number_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(serve=None))
+    build = runpy.run_module("kvmeld.api.ray")["build"]
+    with pytest.raises(InputError, match="put api_key in quotes"):
+        build({"api_key": 0o123456})

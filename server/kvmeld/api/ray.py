@@ -47,6 +47,9 @@ def _replica_app(settings: Settings) -> FastAPI:
 def build(arguments: dict[str, Any]) -> Any:
     """`replica` holds Ray's own options. Keys may come from `KVMELD_API_KEY`, out of its sight."""
     replica = (arguments := dict(arguments)).pop("replica", {})
+    given = arguments.get("api_key", [])
+    if not all(isinstance(key, str) for key in (given if isinstance(given, list) else [given])):
+        raise InputError("put api_key in quotes: Ray has read it as a number, which may change it")
     keys = os.environ.get("KVMELD_API_KEY", "").split()
     settings = load_settings(None, **({"api_key": keys} | arguments))
     if not (settings.api_key or settings.no_auth):  # Ray, not kvmeld, chooses the address
