@@ -63,8 +63,8 @@ def forward(
 
     def run_layer(index: int, hidden: Tensor, rope: Rope) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-            parts = list(zip(batches, q.split(sizes), k.split(sizes), v.split(sizes), strict=True))
-            out = torch.cat([b.attend(index, *qkv, options["scaling"]) for b, *qkv in parts])
+            parts = zip(batches, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+            out = torch.cat([b.attend(index, q, k, v, options["scaling"]) for b, q, k, v in parts])
             if observe and (added := observe(index, q, k, v, rope)) is not None:
                 out = out + added
             if index not in batch.side_layers:
