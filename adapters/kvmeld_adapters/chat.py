@@ -83,6 +83,20 @@ class ChatTokenizer:
         spellings = "|".join(map(regex.escape, longest_first)) or "(?!)"
         self._control = regex.compile(spellings)
         self._control_start = regex.compile(f"(?={spellings})(.)", regex.DOTALL)
+        self.turn_end_id = self._find_turn_end()
+
+    def _find_turn_end(self) -> int:
+        """The control token with which the chat template ends an answer, or else the EOS."""
+        turns = [("user", "One"), ("assistant", "Two"), ("user", "End")]
+        try:
+            ids, text, offsets = self.render([{"role": r, "content": c} for r, c in turns])
+        except InputError:  # the template takes no earlier turns
+            return self.hf.eos_token_id
+        end = text.rfind("Two") + len("Two")
+        following = (i for i, (_, stop) in zip(ids, offsets, strict=True) if stop > end)
+        closing = next((i for i in following if self.decode([i], True).strip()), None)
+        is_control = closing in self.hf.added_tokens_decoder
+        return closing if closing is not None and is_control else self.hf.eos_token_id
 
     def _rename(self, token: AddedToken) -> AddedToken:
         text = token.content

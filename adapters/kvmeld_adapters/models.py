@@ -72,25 +72,11 @@ class LanguageModel:
         return model.num_parameters() * dtype.itemsize
 
     @cached_property
-    def turn_end_id(self) -> int:
-        """The control token with which the chat template ends an answer, or else the EOS."""
-        tokenizer, turns = self.tokenizer, [("user", "One"), ("assistant", "Two"), ("user", "End")]
-        try:
-            ids, text, offsets = tokenizer.render([{"role": r, "content": c} for r, c in turns])
-        except InputError:  # the template takes no earlier turns
-            return tokenizer.hf.eos_token_id
-        end = text.rfind("Two") + len("Two")
-        following = (i for i, (_, stop) in zip(ids, offsets, strict=True) if stop > end)
-        closing = next((i for i in following if tokenizer.decode([i], True).strip()), None)
-        is_control = closing in tokenizer.hf.added_tokens_decoder
-        return closing if closing is not None and is_control else tokenizer.hf.eos_token_id
-
-    @cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokens that end an answer or a draft."""
         listed = self.generation.eos_token_id
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.hf.eos_token_id]
-        return frozenset(i for i in (*ids, self.turn_end_id) if i is not None)
+        return frozenset(i for i in (*ids, self.tokenizer.turn_end_id) if i is not None)
 
     def kv_bytes(self, dtype: torch.dtype, layers: int | None = None) -> int:
         """For one token, at every layer or at as many as given."""

@@ -24,7 +24,7 @@ class Examples:
         self._recipe, self._plan = recipe, recipe.bridge
         self._sharer, self._receiver = sharer.tokenizer, receiver.tokenizer
         self._targets = Targets(sharer, receiver)
-        self._message_end = sharer.turn_end_id
+        self._message_end = sharer.tokenizer.turn_end_id
         scrambles = any(stage.scramble for stage in recipe.stages.values())
         texts = (row.answers[0] for row in rows[:50_000] if scrambles)
         self._scramble = Scrambler(texts, self._sharer, recipe.seed)

@@ -16,7 +16,7 @@ class Setup(NamedTuple):
 class Targets:
     def __init__(self, sharer: LanguageModel, receiver: LanguageModel) -> None:
         self._sharer, self._receiver = sharer.tokenizer, receiver.tokenizer
-        self._draft_ends, self._answer_end = sharer.end_ids, receiver.turn_end_id
+        self._draft_ends, self._answer_end = sharer.end_ids, receiver.tokenizer.turn_end_id
         self._same_ids = can_share_ids(sharer, receiver)
 
     def ended(self, message: list[int]) -> bool:

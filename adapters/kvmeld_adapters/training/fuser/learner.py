@@ -105,7 +105,7 @@ class FuserLearner:
                 continue
             aligner = self._aligners.get(pair)
             plan = plan_prompt(sharer, receiver, aligner, posed.messages, reply.prefix)
-            target = tokenizer.encode(reply.text).ids + [receiver.turn_end_id] * reply.ends
+            target = tokenizer.encode(reply.text).ids + [tokenizer.turn_end_id] * reply.ends
             if plan.fused and target:
                 setup = _Setup(pair, plan)
                 examples.append(Example(plan.receiver.ids, target[: stage.max_tokens], setup, plan))
