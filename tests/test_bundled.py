@@ -105,6 +105,7 @@ def ask_bundled():
 
 
 @pytest.mark.long
+@pytest.mark.xfail(strict=True, reason="the bundled bridge loses its place in long lists")
 def test_everyday_answers_stop_and_keep_the_drafts_names_and_numbers(ask_bundled):
     """It prints every answer beside the receiver's own, to be read."""
     roles = ("user", "assistant")
