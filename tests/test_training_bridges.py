@@ -13,6 +13,7 @@ from kvmeld_adapters.draft_kv.paper import PaperBridge
 from kvmeld_adapters.errors import InputError
 from kvmeld_adapters.messages import Ask
 from kvmeld_adapters.training.bridge import warm_start
+from kvmeld_adapters.training.bridge.targets import Setup
 from kvmeld_adapters.training.learner import Example
 from kvmeld_adapters.training.loop import is_eligible
 from kvmeld_adapters.training.recipe import Selection, Stage, WarmStart
@@ -97,7 +98,7 @@ def test_a_bridge_learns_and_serves_what_was_trained(train, learners, sharer, ch
     prompt = tuple(pair.sharer.tokenizer.render(body["messages"]).ids)
     ask = Ask((), prompt) if "bridge__source" in changes else Ask(prompt, None, 8)
     example = Example(
-        pair.receiver.tokenizer.render(body["messages"]).ids, helped.tokens, (0, True, False), ask
+        pair.receiver.tokenizer.render(body["messages"]).ids, helped.tokens, Setup(), ask
     )
     assert_close(learners[0].losses([example]).detach(), [-sum(helped.logprobs)], 1e-3)
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from kvmeld_adapters.chat import Messages
 from kvmeld_adapters.config import Strict
+from kvmeld_adapters.data.holders import needed_evidence
 from kvmeld_adapters.data.row import LETTERS, Kind, Paragraph, Row
 from kvmeld_adapters.yaml_files import read_named_yaml
 
@@ -103,9 +104,8 @@ def pose(row: Row, wording: Wording, evidence: Evidence, seed: int) -> Posed:
 
 def _deal(row: Row, evidence: Evidence, seed: int) -> tuple[list[Paragraph], list[Paragraph]]:
     """The sharer's paragraphs and the receiver's. Known distractors go to neither."""
-    gold = [paragraph for paragraph in row.evidence if paragraph.gold]
-    paragraphs = gold or list(row.evidence)
-    if evidence == "split" and gold:
-        random.Random(f"{seed} {row.question}").shuffle(gold)
-        return gold[::2], gold[1::2]
+    paragraphs = needed_evidence(row)
+    if evidence == "split" and any(paragraph.gold for paragraph in paragraphs):
+        random.Random(f"{seed} {row.question}").shuffle(paragraphs)
+        return paragraphs[::2], paragraphs[1::2]
     return paragraphs, paragraphs if evidence == "both" else []

@@ -68,9 +68,8 @@ def target_losses(
     receiver: Decoder,
     batch: Sequence[Example],
     items: Sequence[dense.Item],
-    layers: range | None = None,
 ) -> Tensor:
-    logits = dense.forward(receiver, items, layers).logits
+    logits = dense.forward(receiver, items).logits
     targets = torch.tensor([token for e in batch for token in e.target], device=logits.device)
     losses = F.cross_entropy(logits, targets, reduction="none").float()
     return torch.stack([part.sum() for part in losses.split([len(e.target) for e in batch])])

@@ -11,7 +11,6 @@ from kvmeld_adapters.draft_kv.bridge import Bridge
 from kvmeld_adapters.messages import Message
 from kvmeld_adapters.training.bridge.prepare import Prepared, chunks
 from kvmeld_adapters.training.bridge.receiver_states import ReceiverStates, States
-from kvmeld_adapters.training.bridge.targets import Setup
 from kvmeld_adapters.training.bridge.warm_start import Paired, same_tokens
 from kvmeld_adapters.training.learner import Example
 from kvmeld_adapters.training.steps import micro_batches
@@ -82,7 +81,7 @@ class BridgeLearner(ABC):
 
     def _messages(self, batch: Sequence[Example]) -> list[Message]:
         asks, layers = [example.message for example in batch], self._prepared.bridge.sharer_layers
-        cuts = (Setup(*example.setup).cut for example in batch)
+        cuts = (example.setup.cut for example in batch)
         return [
             Message(ids[:cut], kv[:, :, :cut].to(self._prepared.setting.device))
             for (ids, kv), cut in zip(self._prepared.store.get(asks, layers), cuts, strict=True)
@@ -119,5 +118,5 @@ class BridgeLearner(ABC):
 
 
 def _guarded(example: Example) -> list[bool]:
-    start = Setup(*example.setup).guarded_from
+    start = example.setup.guarded_from
     return [start is not None and index >= start for index in range(len(example.target))]

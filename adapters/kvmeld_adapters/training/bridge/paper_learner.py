@@ -10,7 +10,6 @@ from kvmeld_adapters.models import LanguageModel
 from kvmeld_adapters.training.bridge import warm_start
 from kvmeld_adapters.training.bridge.learner import FIT_ROWS, BridgeLearner
 from kvmeld_adapters.training.bridge.prepare import Prepared, chunks
-from kvmeld_adapters.training.bridge.targets import Setup
 from kvmeld_adapters.training.learner import Example
 from kvmeld_kernels.side import SideMemory
 
@@ -73,7 +72,7 @@ class PaperLearner(BridgeLearner):
         kv = torch.cat(kvs, dim=2).div_(self._scaled.scale)
         memories = bridge.project(kv, [len(ids) for ids in drafts])
         for example, draft, memory in zip(batch, drafts, memories, strict=True):
-            setup = Setup(*example.setup)
+            setup = example.setup
             if setup.paced_only:
                 learns = memory.new_tensor(bridge.is_paced).bool()[:, None, None, None, None]
                 memory = torch.where(learns, memory, memory.detach())
